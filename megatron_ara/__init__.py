@@ -1,0 +1,1 @@
+"""Teach an English language model Arabic, on Megatron-Core."""

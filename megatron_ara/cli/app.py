@@ -1,0 +1,36 @@
+"""The megatron-ara command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+from pydantic import ValidationError
+
+from megatron_ara.cli import clean, embeddings, shards, tokenizer, training
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import note
+
+
+def run_app(app: typer.Typer, arguments: Sequence[str] | None = None, name: str | None = None) -> None:
+    """Run a command line. A user's mistake ends it with one message and exit status 2."""
+    try:
+        app(arguments, prog_name=name)
+    except ValidationError as error:
+        first = error.errors()[0]
+        note(f"error: {'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}")
+        sys.exit(2)
+    except (UserError, OSError) as error:
+        note(f"error: {error}")
+        sys.exit(2)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = typer.Typer(
+        help="Teach an English language model Arabic.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for module in (training, clean, tokenizer, embeddings, shards):
+        app.add_typer(module.commands)
+    run_app(app, arguments, "megatron-ara")

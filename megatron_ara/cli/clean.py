@@ -1,0 +1,5 @@
+"""The clean command."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The init-embeddings command."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The preprocess and inspect commands."""
+
+import typer
+
+commands = typer.Typer()

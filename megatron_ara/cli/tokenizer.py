@@ -1,0 +1,5 @@
+"""The extend-tokenizer and fertility commands."""
+
+import typer
+
+commands = typer.Typer()

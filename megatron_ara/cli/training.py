@@ -1,0 +1,5 @@
+"""The run, export and eval commands."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,1 @@
+"""What every step needs: errors, safe writes, progress, and Hugging Face folders."""

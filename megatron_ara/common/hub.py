@@ -1,0 +1,23 @@
+"""A MODEL is a folder or a hub id; the steps see only folders."""
+
+from pathlib import Path
+
+from megatron_ara.common.errors import UserError
+
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def model_folder(model: str | Path, weights: bool = True) -> Path:
+    """The folder of `model`, downloaded if it is a hub id. Code and pickles are never fetched."""
+    if Path(model).is_dir():
+        return Path(model)
+    if isinstance(model, Path) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise UserError(f"the model folder {model} does not exist")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHT_FILES * weights))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"'{model}' is not a folder, and the Hugging Face hub did not give it: {reason}") from error

@@ -1,0 +1,44 @@
+"""What the recipe's sections share: strictness, and numbers as people type them."""
+
+import re
+from decimal import Decimal
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from megatron_ara.common.errors import suggest
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+def _scaled(thousand: int, given: Any) -> Any:
+    if isinstance(given, bool):
+        raise ValueError("expected a number")
+    if not isinstance(given, str):
+        return given
+    digits = r"(?:\d[\d_]*|[1-9]\d{0,2}(?:,\d{3})+(?!\s*[KMBT]))(?:\.\d+)?(?:E\+?\d{1,2})?"
+    match = re.fullmatch(rf"({digits})\s*([KMBT]?)", given.strip().upper())
+    if not match:
+        raise ValueError(f"'{given}' is not a count; write it like 8192, 8K, 1.5M or 29.55B")
+    number = Decimal(match[1].replace(",", "")) * thousand ** " KMBT".index(match[2] or " ")
+    if number % 1:
+        raise ValueError(f"'{given}' is not a whole number")
+    return int(number)
+
+
+Count = Annotated[int, BeforeValidator(partial(_scaled, 1000)), Field(gt=0)]
+"""A budget: 8K is 8,000."""
+
+Size = Annotated[int, BeforeValidator(partial(_scaled, 1024)), Field(gt=0)]
+"""A length or a vocabulary size: 8K is 8,192."""

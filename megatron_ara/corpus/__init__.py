@@ -1,0 +1,1 @@
+"""Raw text: readers, normalisation, filters and deduplication."""

@@ -1,0 +1,1 @@
+"""Token shards, the staged mixture and packing."""

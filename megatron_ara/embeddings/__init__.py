@@ -1,0 +1,1 @@
+"""Resizing a model's vocabulary and filling the new rows."""

@@ -1,0 +1,1 @@
+"""Scores of a Hugging Face model."""

@@ -1,0 +1,1 @@
+"""The chain of steps that a recipe names."""

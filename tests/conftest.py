@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from megatron_ara.cli.app import main
+from megatron_ara.common.hub import model_folder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real corpora and benchmarks, which is not part of the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data is not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return model_folder("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run megatron-ara in this process; returns (exit status, standard output, standard error)."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    return run
