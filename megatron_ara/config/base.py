@@ -3,9 +3,10 @@
 import re
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from megatron_ara.common.errors import suggest
 
@@ -42,3 +43,12 @@ Count = Annotated[int, BeforeValidator(partial(_scaled, 1000)), Field(gt=0)]
 
 Size = Annotated[int, BeforeValidator(partial(_scaled, 1024)), Field(gt=0)]
 """A length or a vocabulary size: 8K is 8,192."""
+
+
+def anchored(path: Path, info: ValidationInfo) -> Path:
+    """Make a path absolute. The context maps an override's values, and "" for the rest, to their folder."""
+    folders: dict[str, Path] = info.context or {}
+    return folders.get(str(path), folders.get("", Path.cwd())) / path.expanduser()
+
+
+RecipePath = Annotated[Path, AfterValidator(anchored)]
