@@ -1,0 +1,34 @@
+"""Running a Hugging Face folder through transformers, for scoring and generating."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.weights import Weights
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def load_causal_model(folder: Path, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:
+    """The model in `folder`, in BF16 on a GPU and FP32 on a CPU unless told. Missing weights are fatal."""
+    Weights(folder)  # names a missing or cut file
+    device = device or best_device()
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"transformers cannot load {folder}: {str(error).splitlines()[0]}") from error
+    if loading["missing_keys"]:
+        raise UserError(f"the weights in {folder} lack the tensor {min(loading['missing_keys'])}")
+    return model.to(device).eval()
