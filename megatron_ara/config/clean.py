@@ -1,0 +1,21 @@
+"""The recipe's `clean:` section."""
+
+from typing import Literal, get_args
+
+from pydantic import Field
+
+from megatron_ara.config.base import RecipePath, Section
+
+Profile = Literal["safe", "strict", "none"]
+Filter = Literal["garbled", "reversed", "script", "repetition", "boilerplate"]
+Duplicates = Literal["near", "exact", "none"]
+
+
+class Clean(Section):
+    normalise: Profile = "safe"
+    filters: tuple[Filter, ...] = get_args(Filter)
+    duplicates: Duplicates = "near"
+    # The Jaccard similarity of two documents' five-word runs. Below 0.6, the MinHash bands miss too many pairs.
+    similarity: float = Field(0.7, ge=0.6, le=1)
+    benchmarks: tuple[RecipePath, ...] = ()
+    memory_mb: int = Field(512, ge=16)  # for each worker's batches and its index of duplicates
