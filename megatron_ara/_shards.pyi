@@ -1,0 +1,15 @@
+def count_lines(block: bytes, /) -> int: ...
+
+class Records:
+    """The lines of a block of JSON Lines that are not blank. Lines count from 0; offsets count bytes of the block."""
+
+    def __init__(self, block: bytes, text_key: str, held_out: float, /) -> None: ...
+    def __len__(self) -> int: ...
+    def texts(self, held_out: bool, /) -> list[str]:
+        """The texts on one side of the split, without the empty ones."""
+
+    def good(self) -> list[tuple[int, int, int, int, int, str]]:
+        """Line, the record's begin and end, the quoted text's begin and end, and the text."""
+
+    def bad(self) -> list[tuple[int, int, int, str]]:
+        """Line, the record's begin and end, and the name of its fault."""

@@ -1,0 +1,134 @@
+"""Spreading work: over this machine's threads, or over machines through datatrove's executors."""
+
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from shlex import quote
+from typing import Any, Literal, TypeVar
+
+from megatron_ara.common.errors import UserError, import_extra, suggest
+from megatron_ara.common.files import write_bytes
+from megatron_ara.common.progress import note, progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Engine = Literal["local", "slurm", "ray"]
+
+_SLURM_POLL_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Executor:
+    engine: Engine = "local"
+    jobs: int | None = None  # tasks that run at once: all of them on a cluster, one a core locally
+    options: Mapping[str, Any] = field(default_factory=dict)  # arguments of datatrove's executor, such as partition
+
+
+def default_workers() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+    """`map` on threads, which takes only a few items ahead of its results."""
+    if workers == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def group_files(files: Iterable[Path], size: int) -> list[list[Path]]:
+    """Runs of files of up to `size` bytes; a larger file is alone. Tasks cut this way do not depend on the workers."""
+    groups: list[list[Path]] = []
+    room = 0
+    for file in files:
+        stored = file.stat().st_size
+        if stored > room or not groups:
+            groups.append([])
+            room = size
+        groups[-1].append(file)
+        room -= stored
+    return groups
+
+
+def spread(work: Callable[[int], object], tasks: int, executor: Executor, logs: Path) -> None:
+    """Run `work(0)` to `work(tasks - 1)` and wait for them. `work` is pickled; every machine must see `logs`."""
+    if not tasks:
+        return
+    name = f"megatron-ara-{uuid.uuid4().hex[:8]}"
+    folder = logs.resolve() / name
+    engine = _build(executor, partial(_run_task, work, Path.cwd(), folder / "errors"), tasks, folder)
+    note(f"running {tasks:,} tasks on datatrove's {executor.engine} executor; their logs are in {folder}")
+    if executor.engine == "slurm":
+        _run_on_slurm(engine, tasks)
+    else:
+        engine.run()
+    if errors := sorted(folder.glob("errors/[0-9]*")):
+        raise UserError(errors[0].read_text())
+    if unfinished := engine.get_incomplete_ranks():
+        raise UserError(f"{len(unfinished):,} of {tasks:,} tasks did not finish: see {folder}, then run this again")
+
+
+def _run_task(work: Callable[[int], object], cwd: Path, errors: Path, _data: object, task: int, _tasks: int) -> None:
+    os.chdir(cwd)
+    try:
+        work(task)
+    except (UserError, OSError) as error:  # a cluster would bury the message in a log, or try again
+        write_bytes(errors / f"{task:05d}", str(error).encode())
+
+
+def _build(executor: Executor, step: Callable[..., None], tasks: int, folder: Path) -> Any:
+    engine = getattr(import_extra("datatrove.executor", "cluster"), f"{executor.engine.title()}PipelineExecutor")
+    jobs = executor.jobs or (default_workers() if executor.engine == "local" else tasks)
+    fixed = {"pipeline": [step], "tasks": tasks, "workers": min(jobs, tasks), "logging_dir": str(folder)}
+    defaults: dict[str, Any] = {}
+    if executor.engine == "ray":
+        import_extra("ray", "ray")
+    if executor.engine == "slurm":
+        if not shutil.which("sbatch"):
+            raise UserError("sbatch is not on the PATH: run this on a Slurm login node")
+        this_environment = f"export PATH={quote(str(Path(sys.executable).parent))}:$PATH"
+        defaults = {"job_name": folder.name, "qos": None, "env_command": this_environment}
+    parameters = {name: given for name, given in inspect.signature(engine).parameters.items() if name not in fixed}
+    for name in executor.options.keys() - parameters.keys():
+        raise UserError(f"the {executor.engine} executor has no option '{name}'; {suggest(name, parameters)}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in executor.options:
+            raise UserError(f"the {executor.engine} executor needs --executor-option {name}=VALUE")
+    return engine(**defaults | dict(executor.options) | fixed)
+
+
+def _run_on_slurm(engine: Any, tasks: int) -> None:
+    """datatrove only submits; the steps need the results."""
+    try:
+        engine.launch_job()
+    except subprocess.CalledProcessError as error:
+        raise UserError(f"sbatch refused the job in {engine.logging_dir.path}: check --executor-option") from error
+    with progress("tasks", tasks) as advance:
+        left = tasks
+        while left:
+            queue = subprocess.run(["squeue", "-h", "-o", "%r", "-n", engine.job_name], capture_output=True, text=True)
+            # datatrove's job that merges statistics waits for ever after a task that failed.
+            alive = queue.returncode or set(queue.stdout.split()) - {"DependencyNeverSatisfied"}
+            before, left = left, len(engine.get_incomplete_ranks())
+            advance(before - left)
+            if not alive:
+                return
+            time.sleep(_SLURM_POLL_SECONDS if left else 0)

@@ -1,0 +1,73 @@
+"""From what the user typed to the files of a corpus."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import note
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_KNOWN = f"a corpus file ends in {', '.join(FORMATS)}, then perhaps in {', '.join(COMPRESSIONS)}"
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.(md|txt|json)|licen[cs]e", re.IGNORECASE)
+
+
+def compression_of(file: Path) -> str | None:
+    return COMPRESSIONS.get(file.suffix.lower())
+
+
+def format_of(file: Path) -> str:
+    return (file.with_suffix("") if compression_of(file) else file).suffix.lower()
+
+
+def find_files(paths: Iterable[str]) -> list[Path]:
+    """The files that `paths` name, sorted. One that is named twice is listed once."""
+    found = sorted(file for path in paths for file in _files_of(path))
+    return sorted({file.resolve(): file for file in found}.values())
+
+
+def _files_of(given: str) -> list[Path]:
+    path = _download(given) if given.startswith("hf://") else str(Path(given).expanduser())
+    if Path(path).is_file():
+        if format_of(Path(path)) not in FORMATS:
+            raise UserError(f"cannot tell the format of {given}: {_KNOWN}")
+        return [Path(path)]
+    matches = [path] if Path(path).is_dir() else glob.glob(path, recursive=True)  # noqa: PTH207
+    if not matches:
+        raise UserError(f"{given} matches no file or folder")
+    files = {file for match in matches for file in _walk(Path(match)) if not _DESCRIPTION.fullmatch(file.name)}
+    unknown = {file for file in files if format_of(file) not in FORMATS}
+    if files == unknown:
+        raise UserError(f"{given} holds no corpus file: {_KNOWN}")
+    if unknown:
+        note(f"{given}: left out {len(unknown):,} of {len(files):,} files, such as {min(unknown)}: {_KNOWN}")
+    return list(files - unknown)
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in os.scandir(path):
+        if not entry.name.startswith((".", "__MACOSX")):
+            yield from _walk(Path(entry.path))
+
+
+def _download(address: str) -> str:
+    """Fetch a data set's files into the hub's cache, and return the local form of the address."""
+    match = re.fullmatch(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*?)/?", address)
+    if not match:
+        raise UserError(f"{address}: write a data set as hf://datasets/OWNER/NAME[@REVISION][/FOLDER_OR_GLOB]")
+    from huggingface_hub import snapshot_download
+
+    name, revision, inside = match.groups()
+    patterns = [inside.replace("**/", "*"), f"{inside}/*"] if inside else None
+    try:
+        folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"the Hugging Face hub did not give {address}: {reason}") from error
+    return str(Path(folder, inside))
