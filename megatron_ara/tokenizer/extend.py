@@ -1,0 +1,145 @@
+"""Append Arabic tokens to a base tokenizer. Every old token keeps its id."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import orjson
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import publish_folder, require_vacant, write_json
+from megatron_ara.common.progress import progress
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.tokenizer import Extension
+from megatron_ara.corpus.reader import Corpus
+from megatron_ara.tokenizer import continued, published, rules
+from megatron_ara.tokenizer.draft import Draft, from_spec
+from megatron_ara.tokenizer.sample import sample_texts
+
+MANIFEST = "extension.json"
+FORMAT = 1
+MULTI_WORD_SHARE = 0.2
+PHRASE_SAMPLE_BYTES = 50_000_000  # phrases hardly repeat, so their memory follows the text
+_UTF8_BYTES = bytes([*range(0xC0), *range(0xC2, 0xF5)])  # no text holds the other 13
+
+
+@dataclass(frozen=True)
+class Extended:
+    method: str
+    base_size: int
+    size: int
+    sample_bytes: int
+    added_bytes: int  # that the base dropped from text
+    unreachable: int  # new tokens that no text is encoded to
+    mended: list[str]  # faults of the base's rules; if there are any, the pre-tokenizer has changed
+    unmended: list[str]
+
+    def rules_report(self) -> str:
+        if self.mended:
+            return (
+                f"The pre-tokenizer is mended. In the base, {' and '.join(self.mended)}.\n"
+                "llama.cpp cannot follow a changed pre-tokenizer; for GGUF, use --keep-pretokenizer."
+            )
+        faults = f"\nAs in the base, {' and '.join(self.unmended)}." if self.unmended else ""
+        return f"The pre-tokenizer is unchanged, as llama.cpp needs.{faults}"
+
+
+def extend_tokenizer(corpora: Sequence[Corpus], base: Vocabulary, out: Path, settings: Extension) -> Extended:
+    """Write to the folder `out` the base tokenizer with exactly `settings.new_tokens` more ids."""
+    require_vacant(out)
+    draft = Draft(base)
+    size = base.size + settings.new_tokens
+    mended = _mend_rules(draft, settings)
+    added_bytes = _add_dropped_bytes(draft, size)
+    sample = _Sample(corpora)
+    _learn(draft, sample, size, settings)
+    if draft.size < size:
+        raise UserError(_too_small(draft.size - base.size - added_bytes, added_bytes, sample.bytes, settings))
+    summary = Extended(
+        settings.method,
+        base.size,
+        size,
+        sample.bytes,
+        added_bytes,
+        _count_unreachable(draft, base.size),
+        mended,
+        rules.audit(draft.spec),
+    )
+    with publish_folder(out) as folder:
+        base.save(folder, orjson.dumps(draft.spec))
+        hashes = {"tokenizer_sha256": Vocabulary(folder).sha256, "base_sha256": base.sha256}
+        write_json(folder / MANIFEST, {"format": FORMAT} | hashes | asdict(summary))
+    return summary
+
+
+@dataclass
+class _Sample:
+    corpora: Sequence[Corpus]
+    bytes: int = 0  # of the longest reading
+
+    def texts(self, budget: int) -> Iterator[str]:
+        read = 0
+        with progress("Reading the sample", budget) as advance:
+            for text in sample_texts(self.corpora, budget):
+                size = len(text.encode())
+                read += size
+                advance(size)
+                yield text
+        self.bytes = max(self.bytes, read)
+
+
+def _mend_rules(draft: Draft, settings: Extension) -> list[str]:
+    if settings.method == "morph" and rules.adds_spaces(draft.spec):
+        if settings.keep_pretokenizer or draft.byte_level:
+            raise UserError("under this base's rules, morph's tokens would put spaces into words: use another method")
+        draft.spec |= rules.without_prefix(draft.spec, "first")
+        return [rules.PREFIXES]
+    if settings.method != "continue":
+        return []
+    faults = rules.audit(draft.spec, settings.multi_word)
+    if settings.keep_pretokenizer and rules.SPACES in faults:
+        raise UserError("multi-word tokens need a change to this base's pre-tokenizer: drop one of the two options")
+    if settings.keep_pretokenizer or not faults:
+        return []
+    draft.spec["pre_tokenizer"] = rules.mend(draft.spec, settings.multi_word)
+    return faults
+
+
+def _add_dropped_bytes(draft: Draft, size: int) -> int:
+    dropped = [token for token in draft.spell_bytes(_UTF8_BYTES) if draft.byte_level and token not in draft.ids]
+    if draft.size + len(dropped) > size:
+        raise UserError(f"the base drops {len(dropped)} bytes, which need a token each: ask for more new tokens")
+    for token in dropped:
+        draft.add_token(token)
+    return len(dropped)
+
+
+def _learn(draft: Draft, sample: _Sample, size: int, settings: Extension) -> None:
+    texts = sample.texts(settings.sample_bytes)
+    if settings.method == "merge":
+        published.merge_trained_apart(draft, texts, size)
+    elif settings.method == "morph":
+        published.add_segments(draft, texts, size, settings.segmented)
+    elif settings.multi_word:
+        continued.learn_words(draft, continued.count_words(texts), size - int(MULTI_WORD_SHARE * settings.new_tokens))
+        continued.learn_phrases(draft, sample.texts(min(settings.sample_bytes, PHRASE_SAMPLE_BYTES)), size)
+    else:
+        continued.learn_words(draft, continued.count_words(texts), size)
+
+
+def _too_small(learned: int, added_bytes: int, read: int, settings: Extension) -> str:
+    if not learned:
+        return f"the {read:,} bytes of text hold no Arabic to learn from: check the corpus, its text key and encoding"
+    more = "raise sample_bytes" if read > 0.99 * settings.sample_bytes else "give more Arabic text"
+    return (
+        f"the {read:,} bytes of text yield only {learned + added_bytes:,} of the {settings.new_tokens:,} new tokens: "
+        f"ask for at most {learned + added_bytes}, or {more}"
+    )
+
+
+def _count_unreachable(draft: Draft, first: int) -> int:
+    """BPE gives a token somewhere only if it gives it for the token's own text."""
+    model = from_spec({"model": draft.spec["model"] | {"ignore_merges": False, "dropout": None}}).model
+    literal = {token["id"] for token in draft.spec["added_tokens"]}
+    merged = (number for number in range(first, draft.size) if number not in literal)
+    return sum([piece.id for piece in model.tokenize(draft.tokens[number])] != [number] for number in merged)
