@@ -1,6 +1,6 @@
 """The recipe's `embeddings:` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,8 @@ from megatron_ara.config.base import Count, RecipePath, Section
 
 Method = Literal["fit", "pieces", "mean", "random", "wechsel"]
 Weighting = Literal["softmax", "cosine"]
+Vectors = Annotated[Annotated[str, Field(pattern="^hf://")] | RecipePath, Field(union_mode="left_to_right")]
+"""A fastText .bin: a file, or hf://OWNER/NAME[/FILE] on the hub."""
 
 _WECHSEL_KEYS = ("dictionary", "english_vectors", "arabic_vectors", "weighting", "neighbours", "temperature")
 
@@ -17,8 +19,8 @@ class Embeddings(Section):
     tokens: Count = 200_000  # the most Arabic tokens that `fit` passes through the model
 
     dictionary: RecipePath | None = None  # English and Arabic, a pair a line
-    english_vectors: RecipePath | None = None  # a fastText .bin; trained on the corpus if absent
-    arabic_vectors: RecipePath | None = None
+    english_vectors: Vectors | None = None  # trained on the corpus if absent
+    arabic_vectors: Vectors | None = None
     weighting: Weighting = "softmax"
     neighbours: int = Field(10, gt=0)
     temperature: float = Field(0.1, gt=0)

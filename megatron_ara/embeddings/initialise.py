@@ -1,0 +1,61 @@
+"""The init-embeddings step: a model and an extended tokenizer in, the model with a row for every token out."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import publish_folder, write_json
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.embeddings import Embeddings
+from megatron_ara.corpus.reader import Corpus
+from megatron_ara.embeddings.matrices import Matrices
+from megatron_ara.embeddings.rows import blended_rows, even_blend, random_rows
+from megatron_ara.tokenizer.pieces import old_pieces
+
+MANIFEST = "embeddings.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Initialised:
+    method: str
+    old_tokens: int  # also the id of the first new row
+    new_tokens: int
+    tied: bool
+    covered: int  # new tokens about which the method knew something of their own
+    trained_tokens: int  # Arabic tokens that passed through the model
+
+
+def init_embeddings(
+    arabic: Sequence[Corpus],
+    other: Sequence[Corpus],
+    model: Path,
+    vocabulary: Vocabulary,
+    out: Path,
+    settings: Embeddings,
+    seed: int = 1234,
+) -> Initialised:
+    """Write `model` to `out` with new rows for the tokens that `vocabulary` adds. Old rows stay bit for bit."""
+    base = Vocabulary.load(model)
+    pieces = old_pieces(base, vocabulary)
+    if not pieces:
+        raise UserError(f"{vocabulary.folder} adds no token to {model}: give the folder that extend-tokenizer wrote")
+    matrices = Matrices(model, base.size)
+    with publish_folder(out) as folder:
+        if settings.method == "random":
+            deviation, generator = matrices.config.get("initializer_range", 0.02), torch.Generator().manual_seed(seed)
+            rows = {role: random_rows(matrices[role], len(pieces), deviation, generator) for role in matrices.roles}
+            covered = 0
+        else:
+            blends = [even_blend([] if settings.method == "mean" else ids) for ids in pieces]
+            rows = {role: blended_rows(matrices[role], blends) for role in matrices.roles}
+            covered = sum(map(bool, blends))
+        summary = Initialised(settings.method, base.size, len(pieces), matrices.tied, covered, 0)
+        matrices.write(folder, rows)
+        vocabulary.save(folder)
+        stamp = {"format_version": FORMAT_VERSION, "tokenizer_sha256": vocabulary.sha256}
+        write_json(folder / MANIFEST, stamp | asdict(summary))
+    return summary
