@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 from pydantic import ValidationError
 
-from megatron_ara.cli import clean, embeddings, shards, tokenizer, training
+from megatron_ara.cli import clean, embeddings, evaluation, report, shards, tokenizer, training
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import note
 
@@ -31,6 +31,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for module in (training, clean, tokenizer, embeddings, shards):
+    for module in (training, clean, tokenizer, embeddings, shards, evaluation, report):
         app.add_typer(module.commands)
     run_app(app, arguments, "megatron-ara")

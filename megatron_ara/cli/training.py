@@ -1,4 +1,4 @@
-"""The run, export and eval commands."""
+"""The run and export commands."""
 
 import typer
 

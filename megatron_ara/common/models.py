@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.weights import Weights
@@ -16,6 +16,8 @@ def best_device() -> torch.device:
 
 def load_causal_model(folder: Path, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:
     """The model in `folder`, in BF16 on a GPU and FP32 on a CPU unless told. Missing weights are fatal."""
+    import transformers  # takes seconds, and ranks that only train never need its models
+
     Weights(folder)  # names a missing or cut file
     device = device or best_device()
     transformers.utils.logging.disable_progress_bar()
