@@ -1,0 +1,68 @@
+"""What each character is, for the normaliser, the filters and the duplicate keys. The kinds are in csrc/clean."""
+
+import sys
+import unicodedata
+from functools import cache
+from itertools import chain
+
+from megatron_ara._clean import Alphabet, Kind
+
+# Blocks, since Unicode's script property leaves out the vowel marks and the punctuation.
+_ARABIC_BLOCKS = (range(0x600, 0x700), range(0x750, 0x780), range(0x870, 0x900))
+_PRESENTATION_BLOCKS = (range(0xFB50, 0xFE00), range(0xFE70, 0xFEFD))
+_CHINESE_PLANES = slice(0x20000, 0x40000)
+_EMOJI_TAGS = range(0xE0000, 0xE01F0)
+
+_BY_CATEGORY = {"L": Kind.LETTER, "M": Kind.LETTER, "N": Kind.DIGIT, "Z": Kind.SPACE}
+_BY_CHARACTER = {
+    Kind.INVISIBLE: [
+        *map(chr, chain(range(0x20), range(0x7F, 0xA0), range(0x202A, 0x202F), range(0x2066, 0x2070))),
+        *"\u00ad\u061c\u200b\u200e\u200f\u2060\ufeff",
+    ],
+    Kind.SPACE: "\t\n\v\f\r\x85",  # after the controls, of which these are some
+    Kind.JOINER: ["\u200c", "\u200d", "\u034f", *map(chr, chain(range(0xFE00, 0xFE10), _EMOJI_TAGS))],
+    Kind.PUNCTUATION: ".,;:!?'\"،؛؟۔٫٬«»“”„‘’…–—﴾﴿",
+    Kind.ACCENTED: [chr(code) for code in range(0xC0, 0x100) if chr(code).isalpha()],
+    Kind.TAH: "طظ",
+    Kind.TATWEEL: "ـ",
+    Kind.MARK: "\u06e5\u06e6",  # the Quran's small waw and yeh, which Unicode calls letters
+    Kind.LOST: "\ufffd",
+    Kind.HONORIFIC: "\ufdfa\ufdfb\ufdfc",  # ﷺ, ﷻ and the rial sign are typed on purpose
+}
+_SPELLINGS = {"ا": "أإآٱ", "ي": "ىئیےۓ", "و": "ؤ", "ه": "ةۀۂەہھ", "ك": "کڪ"}
+
+
+@cache
+def alphabet() -> Alphabet:
+    expansions = _expansions()
+    return Alphabet(_kinds(expansions), expansions, _folds())
+
+
+def _expansions() -> dict[int, list[int]]:
+    """Unicode expands a lone vowel mark's form to a space and the mark; the space would cut its word in two."""
+    plain = {code: unicodedata.normalize("NFKC", chr(code)).lstrip() for code in chain(*_PRESENTATION_BLOCKS)}
+    return {code: list(map(ord, letters)) for code, letters in plain.items() if letters != chr(code)}
+
+
+def _kinds(expansions: dict[int, list[int]]) -> bytes:
+    by_category = {category: kind.value for category, kind in _BY_CATEGORY.items()}
+    symbol = Kind.SYMBOL.value
+    kinds = bytearray([symbol]) * (sys.maxunicode + 1)
+    categories = map(unicodedata.category, map(chr, range(_CHINESE_PLANES.start)))
+    kinds[: _CHINESE_PLANES.start] = bytes([by_category.get(category[0], symbol) for category in categories])
+    kinds[_CHINESE_PLANES] = bytes([Kind.LETTER.value]) * len(kinds[_CHINESE_PLANES])
+    for code in chain(*_ARABIC_BLOCKS):
+        if kinds[code] == Kind.LETTER.value:
+            kinds[code] = (Kind.ARABIC if chr(code).isalpha() else Kind.MARK).value
+    for code in expansions:
+        kinds[code] = Kind.FORM.value
+    for kind, characters in _BY_CHARACTER.items():
+        for character in characters:
+            kinds[ord(character)] = kind.value
+    return bytes(kinds)
+
+
+def _folds() -> dict[int, int]:
+    capitals = {code: ord(chr(code).lower()[0]) for code in range(0x530) if chr(code).isupper()}  # to Cyrillic
+    digits = {zero + digit: ord("0") + digit for zero in (0x660, 0x6F0) for digit in range(10)}
+    return capitals | digits | {ord(other): ord(letter) for letter, others in _SPELLINGS.items() for other in others}
