@@ -13,3 +13,17 @@ class Records:
 
     def bad(self) -> list[tuple[int, int, int, str]]:
         """Line, the record's begin and end, and the name of its fault."""
+
+class Tokens:
+    """Documents as they go into a .bin file. Its length counts tokens."""
+
+    def __init__(self, documents: list[list[int]], id_bytes: int, /) -> None: ...
+    def __len__(self) -> int: ...
+    @property
+    def documents(self) -> int: ...
+
+def append_tokens(stem: bytes, tokens: Tokens, /) -> None:
+    """Add to STEM.bin and STEM.lengths."""
+
+def write_index(stem: bytes, id_bytes: int, /) -> None:
+    """Write STEM.idx from STEM.lengths."""

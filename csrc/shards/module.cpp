@@ -2,7 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <system_error>
+
 #include "shards/records.h"
+#include "shards/writer.h"
 
 namespace py = pybind11;
 using namespace shards;
@@ -53,6 +56,29 @@ void bind_records(py::module_& module) {
       });
 }
 
+void bind_writer(py::module_& module) {
+  py::class_<Tokens>(module, "Tokens")
+      .def(py::init([](const std::vector<std::vector<uint32_t>>& documents, size_t id_bytes) {
+        Tokens tokens(id_bytes);
+        for (const auto& ids : documents) tokens.add_document(ids.data(), ids.size());
+        return tokens;
+      }))
+      .def_property_readonly("documents", [](const Tokens& tokens) { return tokens.lengths.size(); })
+      .def("__len__", [](const Tokens& tokens) { return tokens.bytes.size() / tokens.id_bytes; });
+  module.def("append_tokens", &append_tokens, WithoutGil());
+  module.def("write_index", &write_index, WithoutGil());
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      PyErr_SetObject(PyExc_OSError, py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(error.what())).ptr());
+    }
+  });
+}
+
 }  // namespace
 
-PYBIND11_MODULE(_shards, module) { bind_records(module); }
+PYBIND11_MODULE(_shards, module) {
+  bind_records(module);
+  bind_writer(module);
+}

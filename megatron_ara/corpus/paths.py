@@ -12,7 +12,7 @@ from megatron_ara.common.progress import note
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _KNOWN = f"a corpus file ends in {', '.join(FORMATS)}, then perhaps in {', '.join(COMPRESSIONS)}"
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.(md|txt|json)|licen[cs]e", re.IGNORECASE)
+_DESCRIPTION = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)(\.(md|txt|json))?|.+\.(manifest\.json|bad\.jsonl)")
 
 
 def compression_of(file: Path) -> str | None:
