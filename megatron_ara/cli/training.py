@@ -1,5 +1,69 @@
 """The run and export commands."""
 
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
 import typer
 
+from megatron_ara.cli.output import JsonFlag, print_json, print_table
+
+STOPPED = 3  # exit status: saved and left before the end
+
 commands = typer.Typer()
+
+
+@commands.command()
+def run(
+    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key.path=value]...")] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STEP",
+            help="clean, extend-tokenizer, preprocess, init-embeddings, prepare (all 4), pretrain, export or eval.",
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run every step of a recipe. The same command again goes on where it stopped."""
+    from megatron_ara.config.load import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())  # before torch, so that a slip of the pen is told at once
+
+    from megatron_ara.pipeline import run as pipeline
+
+    outcome = pipeline.run(loaded, only)
+    if as_json and os.environ.get("RANK", "0") == "0":
+        print_json(asdict(outcome))
+    elif outcome.model:
+        if outcome.comparison:
+            _print_comparison(outcome.comparison["languages"])
+        typer.echo(f"The model is in {outcome.model}")
+    # torchrun with restarts takes any other status for a fault, and would train on.
+    if not outcome.finished and not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        raise typer.Exit(STOPPED)
+
+
+def _print_comparison(languages: dict[str, Any]) -> None:
+    columns = [(measure, when) for measure in ("tokens_per_word", "bits_per_byte") for when in ("before", "after")]
+    header = ["language", "bytes", *(f"{measure.replace('_', ' ')}\n{when}" for measure, when in columns)]
+    rows = [
+        (name, row["bytes"], *(row[measure].get(when) for measure, when in columns)) for name, row in languages.items()
+    ]
+    print_table(header, rows, "On held-out text; lower is better")
+
+
+@commands.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder, for its newest checkpoint, or one checkpoint.")],
+    out: Annotated[Path, typer.Option(metavar="DIR")],
+    kind: Annotated[Literal["hf", "megatron"], typer.Option("--format")] = "hf",
+) -> None:
+    """Write a checkpoint as a Hugging Face model, or for a stock Megatron GPTModel. Needs no GPU."""
+    from megatron_ara.engine import export as step
+    from megatron_ara.pipeline.folder import find_checkpoint
+
+    step.export(find_checkpoint(run), out, kind)
+    typer.echo(f"The model is in {out}")

@@ -1,5 +1,6 @@
 """Writes that are whole or absent: everything is built beside its place and published by rename."""
 
+import fcntl
 import hashlib
 import shutil
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+import xxhash
 
 from megatron_ara.common.errors import UserError
 
@@ -38,6 +40,20 @@ def publish_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def exclusive(lock: Path, busy: str) -> Iterator[None]:
+    """Hold a lock that ends with the process, or refuse with the message `busy`."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(busy) from error
+        except OSError:  # some cluster file systems have no locks
+            pass
+        yield
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial_path(path).write_bytes(content)
@@ -58,3 +74,18 @@ def read_json(path: Path) -> Any:
 def digest(value: object) -> str:
     """A hash of JSON-like data that does not depend on the order of its keys."""
     return hashlib.sha256(orjson.dumps(value, default=str, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    """Fast enough for terabytes; it finds damage and change, not forgery."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def differences(then: Any, now: Any, name: str = "") -> list[str]:
+    """A line for each value that differs between two pieces of JSON-like data."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        keys = dict.fromkeys([*then, *now])
+        return [line for key in keys for line in differences(then.get(key), now.get(key), f"{name}.{key}".lstrip("."))]
+    shown = ["given" if isinstance(value, dict) else "absent" if value is None else value for value in (then, now)]
+    return [] if then == now else [f"{name}: was {shown[0]}, is now {shown[1]}"]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.weights import Weights
 

@@ -1,6 +1,6 @@
 """A Hugging Face folder's safetensors, read and written a tensor at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import read_json, write_json
+from megatron_ara.common.files import digest, file_hash, read_json, write_json
 
 INDEX = "model.safetensors.index.json"
 FILE_BYTES = 2 * 10**9  # also the most that writing holds in memory, beside one tensor
@@ -31,6 +31,10 @@ class Weights:
                 raise UserError(f"cannot read the weights in {file} (only safetensors are read): {error}") from error
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
+
+    def hash(self, hash_file: Callable[[Path], str] = file_hash) -> str:
+        """Follows the content of the weights and of the config, and not their place."""
+        return digest([hash_file(file) for file in [self.folder / "config.json", *sorted(set(self._files.values()))]])
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._files:

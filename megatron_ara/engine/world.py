@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import differences
 from megatron_ara.common.models import best_device
 from megatron_ara.common.progress import note
 
@@ -37,21 +38,31 @@ class World:
         dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. A mistake that one rank meets is raised on all."""
+    def together(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`, once all have theirs. A mistake that one rank meets is raised on all."""
+        result: Any = None
+        mistake = None
         try:
-            outcome: tuple[Any, str | None] = work(), None
+            result = work()
         except (UserError, OSError) as error:
-            outcome = None, f"rank {self.rank}: {error}" if self.rank else str(error)
-        results, mistakes = zip(*self.gather(outcome), strict=True)
-        if mistake := next(filter(None, mistakes), None):
-            raise UserError(mistake)
-        return list(results)
+            mistake = f"rank {self.rank}: {error}" if self.rank else str(error)
+        if first := next(filter(None, self.gather(mistake)), None):
+            raise UserError(first)
+        return result
 
     def once(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait, and give all of them its result."""
-        results: list[Any] = self.together(work if self.rank == 0 else lambda: None)
+        results: list[Any] = [self.together(work if self.rank == 0 else lambda: None)]
+        dist.broadcast_object_list(results, group=self.control, group_src=0)
         return results[0]
+
+    def require_same(self, what: str, value: Any) -> None:
+        """Refuse, naming the rank and the difference, unless all ranks give the same JSON-like value."""
+        values = self.gather(value)
+        usual = max(values[0], values[-1], key=values.count)
+        for rank, theirs in enumerate(values):
+            if changes := differences(usual, theirs):
+                raise UserError(f"rank {rank} has another {what} than rank {values.index(usual)}: {'; '.join(changes)}")
 
 
 @contextmanager

@@ -1,0 +1,97 @@
+"""The recipe: one file that takes a base model and raw text to an Arabic model."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
+
+from megatron_ara.common.errors import suggest
+from megatron_ara.config.base import RecipePath, Section, anchored
+from megatron_ara.config.clean import Clean
+from megatron_ara.config.embeddings import Embeddings
+from megatron_ara.config.evaluation import Evaluation
+from megatron_ara.config.tokenizer import Extension
+from megatron_ara.config.training import Label, Name, Parallel, Precision, Pretrain
+
+
+def _corpus_path(path: str, info: ValidationInfo) -> str:
+    return path if path.startswith("hf://") else str(anchored(Path(path), info))
+
+
+def _model_name(model: str, info: ValidationInfo) -> str:
+    """A folder is made absolute; anything else that could be a hub id stays one."""
+    folder = anchored(Path(model), info)
+    return str(folder) if folder.is_dir() or model.startswith((".", "/", "~")) or model.count("/") > 1 else model
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+CorpusPaths = Annotated[
+    tuple[Annotated[str, Field(min_length=1), AfterValidator(_corpus_path)], ...],
+    BeforeValidator(_listed),
+    Field(min_length=1),
+]
+
+
+class Source(Section):
+    path: CorpusPaths  # raw text, or the prefix of existing shards
+    language: Label = "other"
+    category: Label = "other"
+    text_key: str = "text"
+    encoding: str = "utf-8"
+    text_unit: Literal["line", "paragraph", "file"] = "line"  # what a document is in a .txt file
+    max_bad: float = Field(0.01, ge=0, le=1)
+
+
+class Logging(Section):
+    tensorboard: bool = True
+    wandb: str | None = None  # a Weights & Biases project
+
+
+class Recipe(Section):
+    out: RecipePath
+    base_model: Annotated[str, Field(min_length=1), AfterValidator(_model_name)]
+    random_weights: bool = False  # take only the base's config and tokenizer
+    seed: int = Field(1234, ge=0, lt=1 << 32)
+    sources: dict[Name, Source] = Field(min_length=1)
+    held_out: float | None = Field(None, ge=0, le=0.5)  # share of the documents; by the corpus's size if absent
+    clean: Clean | None = None
+    tokenizer: Extension | None = None
+    embeddings: Embeddings | None = None
+    parallel: Parallel = Parallel()
+    precision: Precision = "auto"
+    pretrain: Pretrain | None = None
+    eval: Evaluation = Evaluation()
+    logging: Logging = Logging()
+    time_limit_minutes: float | None = Field(None, gt=0)  # of one launch; then save and exit
+    hang_minutes: float = Field(20, gt=0)  # without progress, before a rank counts as hung
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tokenizer_implies_embeddings(cls, given: Any) -> Any:
+        extends = isinstance(given, dict) and given.get("tokenizer") is not None
+        if (
+            extends
+            and given.get("embeddings") is None
+            and not TypeAdapter(bool).validate_python(given.get("random_weights", False))
+        ):
+            return given | {"embeddings": {}}
+        return given
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.tokenizer and not any(source.language == "ar" for source in self.sources.values()):
+            raise ValueError("the tokenizer learns from Arabic sources: give one of them 'language: ar'")
+        if self.embeddings and (self.random_weights or not self.tokenizer):
+            raise ValueError("embeddings fills a trained model's new rows: it needs tokenizer, and no random_weights")
+        for stage in self.pretrain.stages if self.pretrain else ():
+            for name in stage.mix or ():
+                if name not in self.sources:
+                    raise ValueError(
+                        f"stage '{stage.name}' mixes in '{name}', no source; {suggest(name, self.sources)}"
+                    )
+            if stage.train == "new_rows" and not self.tokenizer:
+                raise ValueError(f"stage '{stage.name}' trains the new rows, but no tokenizer section adds any")
+        return self

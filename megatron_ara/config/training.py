@@ -1,0 +1,131 @@
+"""The recipe's keys for training: layout, optimizer, checkpoints and pretraining's stages."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
+
+from megatron_ara.config.base import Count, RecipePath, Section, Size
+
+_LANGUAGES = {"arabic": "ar", "ara": "ar", "english": "en", "eng": "en"}
+
+
+def _label(text: str) -> str:
+    return _LANGUAGES.get(text.strip().lower(), text.strip().lower())
+
+
+def _some_positive(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("at least one share must be above zero")
+    return weights
+
+
+Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
+Label = Annotated[str, AfterValidator(_label)]
+Share = Annotated[float, Field(ge=0), BeforeValidator(lambda given: str(given).removesuffix("%"))]
+Precision = Annotated[Literal["auto", "fp8", "bf16", "fp32"], BeforeValidator(lambda given: str(given).lower())]
+
+
+class Parallel(Section):
+    """How one copy of the model is spread. The ranks that are left over are data parallel."""
+
+    tensor: int = Field(1, ge=1)
+    pipeline: int = Field(1, ge=1)
+    context: int = Field(1, ge=1)
+    interleave: int = Field(1, ge=1)  # virtual stages on each pipeline rank
+    sequence: bool = True  # split the norms' tokens between tensor ranks
+    micro_batch: int = Field(1, ge=1)  # sequences in one forward pass
+    recompute: int = Field(0, ge=0)  # layers of each pipeline stage that keep no activations
+
+    @property
+    def model_ranks(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+    def under(self, override: "Parallel | None") -> "Parallel":
+        return self.model_copy(update=override.model_dump(exclude_unset=True)) if override else self
+
+
+class Optimizer(Section):
+    """AdamW under a warm-up, stable, decay schedule."""
+
+    lr: float = Field(1e-4, ge=0)
+    embedding_lr: float | None = Field(None, ge=0)  # for the input and output matrices
+    min_lr: float = Field(0.0, ge=0)
+    warmup_steps: int | None = Field(None, ge=0)
+    decay: Literal["linear", "cosine"] = "linear"
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
+    eps: float = Field(1e-8, gt=0)
+    weight_decay: float = Field(0.1, ge=0)
+    clip_grad: float = Field(1.0, ge=0)
+
+    @model_validator(mode="after")
+    def _floor_is_below_peak(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        return self
+
+
+class Checkpointing(Section):
+    every_steps: Count = 500
+    keep: int = Field(2, ge=1)  # beside each stage's last
+
+
+class Validation(Section):
+    every_steps: Count = 500  # and at each stage's end
+    tokens: Count | None = None  # of each source; one batch shared between the sources if absent
+
+
+class Spikes(Section):
+    deviations: float = Field(6.0, gt=0)  # a loss this far above the recent ones is skipped
+    patience: int = Field(8, ge=1)  # skipped steps in a row before a rollback
+    rollbacks: int = Field(3, ge=0)  # in one stage, before the run gives up
+
+
+class Training(Section):
+    """What every objective's section has."""
+
+    optimizer: Optimizer = Optimizer()
+    checkpoint: Checkpointing = Checkpointing()
+    validation: Validation = Validation()
+    spikes: Spikes = Spikes()
+    stop_at_step: Count | None = None
+
+
+class Shares(Section):
+    language: Annotated[dict[Label, Share], AfterValidator(_some_positive)] | None = None
+    category: Annotated[dict[Label, Share], AfterValidator(_some_positive)] | None = None
+
+
+class Stage(Section):
+    name: Name | None = None
+    tokens: Count | None = None  # as many as its sources hold if absent
+    seq_len: Annotated[Size, Field(ge=2, le=1 << 24)] | None = None
+    batch_tokens: Size | None = None
+    mix: Annotated[dict[Name, Share], AfterValidator(_some_positive)] | None = None
+    shares: Shares | None = None
+    decay: bool = False
+    train: Literal["all", "new_rows"] = "all"
+    rope_theta: float | None = Field(None, gt=0)  # from this stage on
+    parallel: Parallel | None = None
+
+    @model_validator(mode="after")
+    def _one_mixture(self) -> Self:
+        if self.mix and self.shares:
+            raise ValueError("give mix or shares, not both")
+        return self
+
+
+class Pretrain(Training):
+    batch_tokens: Size | None = None
+    branch_from: RecipePath | None = None  # a checkpoint of another run
+    stages: list[Stage] = Field([Stage()], min_length=1, max_length=1000, validate_default=True)
+
+    @field_validator("stages")
+    @classmethod
+    def _name_the_stages(cls, stages: list[Stage]) -> list[Stage]:
+        named = [stage.model_copy(update={"name": stage.name or str(at + 1)}) for at, stage in enumerate(stages)]
+        for at, stage in enumerate(named):
+            if stage.name in [earlier.name for earlier in named[:at]]:
+                raise ValueError(f"two stages are named '{stage.name}'")
+            if at and stage.train == "new_rows":
+                raise ValueError(f"stage '{stage.name}': only the first stage can train the new rows alone")
+        return named

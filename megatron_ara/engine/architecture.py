@@ -1,0 +1,115 @@
+"""What a Hugging Face config says about a decoder. Each field that changes its function is mapped or refused."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import read_json
+
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+ROPE_TYPES = ("default", "linear", "llama3")
+ONLY_VALUE = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0.0,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+    "auto_map": None,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int  # the tokenizer's size; the config and the matrices may have padding rows after it
+    epsilon: float
+    tied: bool
+    window: int | None  # how many tokens a position sees, itself included
+    context: int
+    rope: dict[str, Any]  # transformers' rope_parameters
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.family == "qwen2"
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.family == "qwen3"
+
+    def with_rope_theta(self, theta: float | None) -> "Architecture":
+        return replace(self, rope=self.rope | {"rope_theta": theta}) if theta else self
+
+    def rope_frequencies(self) -> torch.Tensor:
+        """Radians a position, for each pair of a head's channels."""
+        rope = self.rope
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, self.head_size, 2).float() / self.head_size)
+        if rope["rope_type"] == "linear":
+            return frequencies / rope["factor"]
+        if rope["rope_type"] == "llama3":  # fast channels stay, slow ones are stretched, and the rest blend
+            turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+            kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+            return torch.lerp(frequencies / rope["factor"], frequencies, kept.clamp(0, 1))
+        return frequencies
+
+
+def read_architecture(folder: Path, vocabulary: int) -> Architecture:
+    file = folder / "config.json"
+    written = read_json(file)
+    family = written.get("model_type")
+    if family not in FAMILIES:
+        raise UserError(f"{file}: '{family}' models are not supported, only {', '.join(FAMILIES.values())}")
+    for key, only in ONLY_VALUE.items():
+        if written.get(key) not in (None, only):
+            raise UserError(f"{file}: {key} = {written[key]} is not supported")
+    rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(f"{file}: the RoPE scaling {rope} is not supported, only {', '.join(ROPE_TYPES)}")
+
+    from transformers import AutoConfig  # knows each family's defaults, and both ways of writing RoPE
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise several unrelated classes
+        raise UserError(f"{file}: {error}") from error
+    return Architecture(
+        family=family,
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        ffn=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        vocabulary=vocabulary,
+        epsilon=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        window=config.sliding_window if family == "mistral" else None,
+        context=config.max_position_embeddings,
+        rope={key: value for key, value in config.rope_parameters.items() if key != "type"},
+    )
+
+
+def exported_config(written: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """The base's config.json with what training changed, in the words of both transformers 4 and 5."""
+    scaling = {key: value for key, value in architecture.rope.items() if key != "rope_theta"}
+    config = {key: value for key, value in written.items() if key != "rope_parameters"} | {
+        "architectures": [f"{FAMILIES[architecture.family]}ForCausalLM"],
+        "vocab_size": architecture.vocabulary,
+        "max_position_embeddings": architecture.context,
+        "tie_word_embeddings": architecture.tied,
+        "rope_theta": float(architecture.rope["rope_theta"]),
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+    }
+    return config | {"torch_dtype": written["dtype"]} if "dtype" in written else config

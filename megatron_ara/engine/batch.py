@@ -1,0 +1,63 @@
+"""One rank's view of a packed micro-batch, on its device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from megatron_ara.config.training import Parallel
+from megatron_ara.data.packing import IGNORED, Row, context_shares, pack, padded_length, round_up
+from megatron_ara.engine.layout import FP8_ALIGNMENT, micro_batch_multiple
+
+
+@dataclass
+class Documents(PackedSeqParams):
+    """What attention is told. Megatron passes this through the layers untouched."""
+
+    offsets: Sequence[int] = ()  # on the host, so that reading them does not wait for the GPU
+    order: torch.Tensor | None = None  # puts the context ranks' tokens, end to end, back in place
+    angles: torch.Tensor | None = None  # RoPE for each of this rank's tokens: [tokens, 1, 1, head size]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[Row]
+    inputs: torch.Tensor
+    positions: torch.Tensor
+    supervised: torch.Tensor  # which of this rank's tokens have a label
+    labels: torch.Tensor  # theirs
+    real: torch.Tensor  # where the rows' tokens are, among all context ranks' tokens end to end
+    documents: Documents
+
+
+def micro_batches(rows: list[Row], layout: Parallel, context_rank: int, device: torch.device) -> list[MicroBatch]:
+    """All of one length, as the pipeline needs. Empty ones are added where the schedule needs more."""
+    size = layout.micro_batch
+    count = round_up(max(1, math.ceil(len(rows) / size)), micro_batch_multiple(layout))
+    groups = [rows[at * size : (at + 1) * size] for at in range(count)]
+    pieces = [[piece for row in group for piece in row.pieces] for group in groups]
+    multiple = 2 * layout.context if layout.context > 1 else 1
+    longest = max(1, *(padded_length(some, multiple) for some in pieces))
+    length = round_up(longest, FP8_ALIGNMENT * layout.tensor * layout.context)
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(device)
+
+    batches = []
+    for group, some in zip(groups, pieces, strict=True):
+        packed = pack(some, multiple, length)
+        shares = context_shares(packed.offsets, layout.context)
+        mine, order = shares[context_rank], np.argsort(shares.ravel())
+        supervised = np.flatnonzero(packed.labels[mine] != IGNORED)
+        offsets = tensor(np.array(packed.offsets, np.int32))
+        widest = max(stop - start for start, stop in pairwise(packed.offsets))
+        documents = Documents("thd", offsets, offsets, offsets, offsets, widest, widest)
+        documents.offsets, documents.order = packed.offsets, tensor(order)
+        columns = packed.inputs[mine], packed.positions[mine], supervised, packed.labels[mine][supervised]
+        inputs, positions, places, labels = map(tensor, columns)
+        batches.append(MicroBatch(group, inputs, positions, places, labels, tensor(order[packed.real]), documents))
+    return batches

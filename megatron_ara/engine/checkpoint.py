@@ -1,0 +1,99 @@
+"""One checkpoint: a folder of tensors, and a manifest that says what they are and where training stood."""
+
+import os
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import differences, file_hash, read_json, write_json
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.job import Job, Json, Progress
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MODEL_FILES = "model"  # the folder with the base's config and tokenizer
+
+
+class NewerFormatError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    tokenizer_sha256: str
+    base_model: str  # relative to the folder; needed only for the weights that were not trained
+    base_hash: str
+    base_name: str
+    dtype: str  # of the base's weights
+    architecture: Architecture
+    optimizer: Json
+    stages: list[Json]  # the identity of each stage that has begun
+    progress: Progress
+    updates: int  # Adam's step count
+    files: dict[str, str]  # each one's hash
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        fields = read_json(folder / MANIFEST)
+        try:
+            if (written := fields.pop("format")) > FORMAT:
+                raise NewerFormatError(f"{folder} has format {written}, from a later release: upgrade megatron_ara")
+            parsed = {
+                "architecture": Architecture(**fields["architecture"]),
+                "progress": Progress(**fields["progress"]),
+            }
+            return cls(folder, **fields | parsed)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{folder / MANIFEST} is not a checkpoint's manifest ({error!r})") from error
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.progress.stage_step == 0
+
+    def write_manifest(self, folder: Path) -> None:
+        fields = {key: value for key, value in asdict(self).items() if key != "folder"}
+        write_json(folder / MANIFEST, {"format": FORMAT} | fields)
+        for path in [folder, *folder.rglob("*")]:  # a power cut must not leave a published name with no content
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+
+    def verify(self, share: slice = slice(None)) -> None:
+        """Ranks can each take a share of the files."""
+        for name in sorted(self.files)[share]:
+            if not (self.folder / name).is_file() or file_hash(self.folder / name) != self.files[name]:
+                raise UserError(f"{self.folder / name} is missing, cut or changed")
+
+    def require_continued_by(self, job: Job) -> None:
+        """Stages that have not begun may change; nothing that led to this checkpoint may."""
+        then: Json = {"base model": self.base_hash, "optimizer": self.optimizer}
+        now: Json = {"base model": job.model_hash, "optimizer": optimizer_identity(job)}
+        for at, stage in enumerate(self.stages):
+            then[f"stage '{stage['name']}'"] = stage
+            now[f"stage '{stage['name']}'"] = job.phases[at].identity() if at < len(job.phases) else None
+        if changes := differences(then, now):
+            raise UserError(
+                f"the recipe changes what {job.out} has already run:\n  "
+                + "\n  ".join(changes)
+                + f"\nUndo that, choose another `out`, or start a new run with `branch_from: {self.folder}`"
+            )
+
+
+def optimizer_identity(job: Job) -> Json:
+    return job.settings.optimizer.model_dump(mode="json", exclude={"warmup_steps"})  # that is in each stage's
+
+
+def checkpoint_folders(training_folder: Path) -> list[Path]:
+    """The published checkpoints of one section of a run, oldest first."""
+    return sorted((training_folder / "checkpoints").glob("step-*"))
+
+
+def copy_description(vocabulary: Vocabulary, out: Path) -> None:
+    """Everything of a model's folder but its weights."""
+    vocabulary.save(out)
+    for name in ("config.json", "generation_config.json"):
+        if (vocabulary.folder / name).is_file():
+            shutil.copyfile(vocabulary.folder / name, out / name)

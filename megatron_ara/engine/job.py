@@ -1,0 +1,96 @@
+"""What the loop is given: stages to run, and an objective that supplies rows and scores them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from megatron_ara.config.recipe import Logging
+from megatron_ara.config.training import Parallel, Training
+from megatron_ara.data.packing import Row
+from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.layout import Numerics
+from megatron_ara.engine.schedule import Schedule
+
+Json = dict[str, Any]
+
+
+class Draw(NamedTuple):
+    """One step's data."""
+
+    rows: list[Row]  # those of the data-parallel rank that asked
+    position: Json  # in the data, after this step
+    tokens: dict[str, int]  # by source, in the whole batch
+    documents: dict[str, list[int]]  # by source, in the whole batch
+
+
+class Objective(Protocol):
+    """The loop adds up the scores of a whole batch, over all ranks, and divides by the sum of their counts."""
+
+    @property
+    def sources(self) -> Sequence[str]: ...
+
+    @property
+    def measures(self) -> Sequence[str]:
+        """What `score` returns, in order. The first is "loss"; the others are only logged."""
+
+    def draw(self, stage: int, position: Json, share: slice) -> Draw:
+        """The batch after `position` ({} at first), which must not depend on the layout; only `share` of it is read."""
+
+    def held_out(self, share: slice) -> list[Row]: ...
+
+    def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """The sum of each measure over the row, and the count of what was summed."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stage, as the loop sees it."""
+
+    name: str
+    steps: int
+    schedule: Schedule
+    architecture: Architecture  # with this stage's RoPE base and the longest context so far
+    layout: Parallel
+    numerics: Numerics
+    data: Json  # whatever decides its batches; it may not change once the stage has begun
+    first_new_row: int | None = None  # if given, only the vocabulary's rows from here on are trained
+
+    def identity(self) -> Json:
+        """What a resumed run must have in common with the one that began this stage."""
+        return self.data | {
+            "name": self.name,
+            "steps": self.steps,
+            "schedule": self.schedule._asdict(),
+            "rope_theta": self.architecture.rope["rope_theta"],
+            "first_new_row": self.first_new_row,
+        }
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path  # a Hugging Face folder to start from
+    model_hash: str
+    base_name: str  # of the model that the whole recipe started from, for the model card
+    out: Path
+    phases: list[Phase]
+    objective: Objective
+    settings: Training
+    logging: Logging = field(default_factory=Logging)
+    branch_from: Path | None = None  # a checkpoint whose weights, optimizer and place in the data are taken over
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a job stands. With the tensors, it is all that a resumed run needs."""
+
+    stage: int = 0
+    stage_step: int = 0
+    step: int = 0
+    tokens: int = 0
+    position: Json = field(default_factory=dict)
+    recent: list[Json] = field(default_factory=list)  # the last accepted steps' losses, to tell a spike by
+    skipped_in_a_row: int = 0
+    rollbacks: int = 0  # in this stage

@@ -1,0 +1,81 @@
+"""Which layouts and precisions a model can train in, checked before any long work."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.config.training import Parallel
+from megatron_ara.data.packing import round_up
+from megatron_ara.engine.architecture import Architecture
+
+FP8_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Numerics:
+    precision: str  # fp8, bf16 or fp32
+    transformer_engine: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
+
+def choose_numerics(asked: str, model: Architecture, layout: Parallel, device: torch.device) -> Numerics:
+    """`auto` is FP8 where it can run, then BF16 where the hardware has it, then FP32."""
+    on_gpu = device.type == "cuda"
+    has_engine = on_gpu and find_spec("transformer_engine") is not None
+    widths = (model.hidden, model.ffn // layout.tensor, model.kv_heads * model.head_size // layout.tensor)
+    obstacle = None
+    if not on_gpu:
+        obstacle = "there is no NVIDIA GPU"
+    elif torch.cuda.get_device_capability(device) < (8, 9):
+        obstacle = f"{torch.cuda.get_device_name(device)} has no FP8"
+    elif not has_engine:
+        obstacle = "Transformer Engine is not installed (pip install --no-build-isolation '.[gpu]')"
+    elif any(width % FP8_ALIGNMENT for width in widths):
+        obstacle = f"the widths {widths} on a rank are not all multiples of {FP8_ALIGNMENT}"
+    if asked == "fp8" and obstacle:
+        raise UserError(f"precision: fp8 cannot run here, as {obstacle}; use auto, bf16 or fp32")
+    if asked == "auto":
+        has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
+        asked = "fp8" if not obstacle else "bf16" if has_bf16 else "fp32"
+    return Numerics(asked, has_engine and asked != "fp32")
+
+
+def check_layout(layout: Parallel, model: Architecture, ranks: int) -> None:
+    if ranks % layout.model_ranks:
+        raise UserError(
+            f"parallel: tensor × pipeline × context is {layout.model_ranks}, which does not divide the {ranks} rank(s)"
+            f" that were started; lower them, or launch with torchrun on a multiple of {layout.model_ranks} ranks"
+        )
+    fitting = [size for size in range(1, model.kv_heads + 1) if model.kv_heads % size == model.ffn % size == 0]
+    if layout.tensor not in fitting:
+        raise UserError(
+            f"parallel.tensor: {layout.tensor} must divide the {model.kv_heads} key-value heads and the MLP's width;"
+            f" use one of {fitting}"
+        )
+    if layout.interleave > 1 and layout.pipeline == 1:
+        raise UserError("parallel.interleave needs a pipeline of at least 2 ranks")
+    if model.layers % (layout.pipeline * layout.interleave):
+        raise UserError(
+            f"parallel: pipeline × interleave is {layout.pipeline * layout.interleave},"
+            f" which does not divide the model's {model.layers} layers"
+        )
+
+
+def micro_batch_multiple(layout: Parallel) -> int:
+    """The interleaved schedule takes micro-batches in groups of one for each pipeline rank."""
+    return layout.pipeline if layout.interleave > 1 else 1
+
+
+def check_batch(batch_tokens: int, seq_len: int, layout: Parallel, ranks: int) -> None:
+    replicas = ranks // layout.model_ranks
+    unit = seq_len * layout.micro_batch * replicas * micro_batch_multiple(layout)
+    if batch_tokens % unit:
+        raise UserError(
+            f"batch_tokens: {batch_tokens} does not divide into sequences of {seq_len}, in micro-batches of"
+            f" {layout.micro_batch}, over {replicas} data-parallel rank(s); {round_up(batch_tokens, unit)} does"
+        )

@@ -1,0 +1,154 @@
+"""The training loop. Each stage, and each rollback, builds the model anew from the latest checkpoint."""
+
+import time
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import progress as progress_bar
+from megatron_ara.engine.job import Draw, Job, Json, Progress
+from megatron_ara.engine.journal import EVENTS, Journal, open_journal
+from megatron_ara.engine.spikes import judge
+from megatron_ara.engine.stopping import StopRequest, stop_requests
+from megatron_ara.engine.store import CheckpointStore, open_store
+from megatron_ara.engine.trainer import Trainer, build_trainer
+from megatron_ara.engine.world import World
+
+
+def train(job: Job, world: World, deadline: float | None = None) -> bool:
+    """Run the job from wherever it stands. Returns False if it was asked to stop before its end."""
+    with open_store(job, world) as store, stop_requests(deadline) as request:
+        progress = store.resume()
+        with open_journal(job, world, progress.step) as journal:
+            for message in store.damaged:
+                journal.event("damaged", progress.step, f"{message}; going on from step {progress.step}")
+            loop = _Loop(job, world, store, journal, request)
+            while progress.stage < len(job.phases) and not loop.should_stop(progress):
+                with build_trainer(job, job.phases[progress.stage], world, store.latest()) as trainer:
+                    progress = loop.run_stage(trainer, progress)
+            finished = progress.stage == len(job.phases)
+            store.latest()
+            if not finished:
+                journal.event("stop", progress.step, f"Stopped at step {progress.step}; the same command goes on.")
+    return finished
+
+
+@dataclass
+class _Loop:
+    job: Job
+    world: World
+    store: CheckpointStore
+    journal: Journal
+    request: StopRequest
+
+    def run_stage(self, trainer: Trainer, progress: Progress) -> Progress:
+        """Train until the stage ends, a stop is asked for, or a spike calls for a rollback."""
+        phase, settings, anchor = trainer.phase, self.job.settings, progress
+        self._announce(trainer, progress)
+        bar = progress_bar(f"Stage {phase.name}", phase.steps, progress.stage_step, show=self.world.rank == 0)
+        with bar as advance, closing(self._draws(trainer, progress)) as draws:
+            while True:
+                progress, line = self._step(trainer, draws, progress)
+                if progress.skipped_in_a_row >= settings.spikes.patience:
+                    return self._roll_back(anchor, progress)
+                ended = progress.stage_step == phase.steps
+                if ended or progress.step % settings.validation.every_steps == 0:
+                    line |= self._validate(trainer, progress)
+                self.journal.step(line)
+                advance(1, f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s")
+                if ended:  # the next stage's losses are a new matter, so no spike is carried over
+                    progress = Progress(progress.stage + 1, 0, progress.step, progress.tokens, progress.position)
+                leaving = self.should_stop(progress) or ended
+                if leaving or (progress.step % settings.checkpoint.every_steps == 0 and not progress.skipped_in_a_row):
+                    self.store.save(trainer.optimizer, phase, progress)
+                    anchor = progress
+                if leaving:
+                    return progress
+
+    def _step(self, trainer: Trainer, draws: Iterator[Draw], before: Progress) -> tuple[Progress, Json]:
+        settings, started, draw = self.job.settings, time.perf_counter(), next(draws)
+        tally = trainer.gradients(draw.rows)
+        norm = trainer.optimizer.gradient_norm()
+        fraction = trainer.phase.schedule.fraction(before.stage_step, settings.optimizer)
+        fault, recent = judge(tally, norm, before.recent, settings.spikes.deviations)
+        step, tokens = before.step + 1, sum(draw.tokens.values())
+        if fault:
+            message = f"Skipped step {step}: {fault} loss {tally.means()['loss']:.3f}, on {', '.join(draw.tokens)}"
+            self.journal.event("skip", step, message, loss_by_source=tally.by_source(), documents=draw.documents)
+        else:
+            trainer.optimizer.update(fraction, norm)
+        after = replace(
+            before,
+            stage_step=before.stage_step + 1,
+            step=step,
+            tokens=before.tokens + tokens,
+            position=draw.position,
+            recent=recent,
+            skipped_in_a_row=before.skipped_in_a_row + 1 if fault else 0,
+        )
+        return after, {
+            "step": step,
+            "stage": trainer.phase.name,
+            "tokens": after.tokens,
+            **tally.means(),
+            "lr": settings.optimizer.lr * fraction,
+            "grad_norm": norm,
+            "tokens_per_s": tokens / (time.perf_counter() - started),
+            "skipped": bool(fault),
+            "loss_by_source": tally.by_source(),
+            "tokens_by_source": draw.tokens,
+        }
+
+    def _draws(self, trainer: Trainer, progress: Progress) -> Generator[Draw, None, None]:
+        """The stage's batches, each read while the one before it trains."""
+        with ThreadPoolExecutor(1, "loader") as thread:
+            upcoming = thread.submit(self.job.objective.draw, progress.stage, progress.position, trainer.share)
+            while True:
+                draw = upcoming.result()
+                upcoming = thread.submit(self.job.objective.draw, progress.stage, draw.position, trainer.share)
+                yield draw
+
+    def _announce(self, trainer: Trainer, progress: Progress) -> None:
+        phase, step = trainer.phase, progress.step
+        where = f"{self.world.size} {self.world.device.type} rank(s), {phase.numerics.precision}"
+        message = f"Stage {phase.name}: step {progress.stage_step + 1} of {phase.steps}, on {where}"
+        self.journal.event("start", step, message, stage=phase.name, ranks=self.world.size, **vars(phase.numerics))
+        if step == 0:
+            self._validate(trainer, progress)
+
+    def _validate(self, trainer: Trainer, progress: Progress) -> Json:
+        tally = trainer.evaluate(self.job.objective.held_out(trainer.share))
+        scores = {f"held_out_{measure}": tally.by_source(measure) for measure in tally.measures}
+        losses = ", ".join(f"{source} {loss:.3f}" for source, loss in tally.by_source().items())
+        if losses:
+            self.journal.event("held_out", progress.step, f"Held-out loss at step {progress.step}: {losses}", **scores)
+        return scores
+
+    def _roll_back(self, anchor: Progress, progress: Progress) -> Progress:
+        """The weights and the step go back to the last checkpoint. The data does not, so what spiked is left out."""
+        if progress.rollbacks >= self.job.settings.spikes.rollbacks:
+            raise UserError(
+                f"the loss still spikes at step {progress.step} after {progress.rollbacks} rollback(s);"
+                f" {self.job.out / EVENTS} names the documents. Mend the data, or branch with a lower learning rate"
+            )
+        self.journal.rewind(anchor.step)
+        message = f"The spike lasts: back to step {anchor.step}, leaving out the data up to step {progress.step}"
+        self.journal.event("rollback", progress.step, message, to_step=anchor.step)
+        return replace(anchor, position=progress.position, skipped_in_a_row=0, rollbacks=progress.rollbacks + 1)
+
+    def should_stop(self, progress: Progress) -> bool:
+        """The same answer on every rank, whichever of them was signalled. A save that failed is raised here."""
+        limit = self.job.settings.stop_at_step
+        flags = torch.tensor(
+            [bool(self.request) or (limit is not None and progress.step >= limit), self.store.failed()]
+        )
+        flags = flags.int()
+        dist.all_reduce(flags, group=self.world.control)
+        if flags[1]:
+            self.store.latest()
+        return bool(flags[0])

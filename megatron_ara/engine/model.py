@@ -1,0 +1,130 @@
+"""Megatron's GPTModel, made to take packed documents and give each label's log-probability."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel.mappings import (
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
+
+from megatron_ara.config.training import Parallel
+from megatron_ara.data.packing import round_up
+from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.batch import MicroBatch
+from megatron_ara.engine.conversion import EMBEDDING, LAYERS, OUTPUT, tensor_table
+from megatron_ara.engine.head import label_log_probs
+from megatron_ara.engine.layers import plain_layers
+from megatron_ara.engine.layout import Numerics
+from megatron_ara.engine.slots import Slot
+
+# Transformer Engine folds each norm into the next linear layer, and checkpoints use its names.
+_FOLDED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+
+
+def transformer_config(model: Architecture, layout: Parallel, numerics: Numerics) -> TransformerConfig:
+    recomputed = min(layout.recompute, model.layers // (layout.pipeline * layout.interleave))
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.epsilon,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=model.qkv_bias,
+        qk_layernorm=model.qk_norm,
+        window_size=(model.window - 1, 0) if model.window else None,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        perform_initialization=False,  # every weight is loaded
+        params_dtype=numerics.dtype,
+        pipeline_dtype=numerics.dtype,
+        bf16=numerics.dtype == torch.bfloat16,
+        # Scales taken from each tensor as it is leave no FP8 state to save, or to lose in a change of layout.
+        fp8="hybrid" if numerics.precision == "fp8" else None,
+        fp8_recipe="tensorwise",
+        bias_activation_fusion=numerics.transformer_engine,
+        tensor_model_parallel_size=layout.tensor,
+        sequence_parallel=layout.sequence and layout.tensor > 1,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.interleave if layout.interleave > 1 else None,
+        batch_p2p_comm=layout.interleave == 1,  # batched, two interleaved ranks silently swap their messages
+        context_parallel_size=layout.context,
+        recompute_granularity="full" if recomputed else None,
+        recompute_method="block" if recomputed else None,
+        recompute_num_layers=recomputed or None,
+        calculate_per_token_loss=True,
+        cuda_graph_scope=[],  # its default warns of its own deprecation
+    )
+
+
+class Model(GPTModel):
+    """The layers of one pipeline stage, or of one virtual stage."""
+
+    def __init__(self, config: TransformerConfig, model: Architecture, numerics: Numerics, stage: int | None) -> None:
+        if numerics.transformer_engine:
+            from megatron_ara.engine.gpu_layers import transformer_engine_layers
+
+            layers = transformer_engine_layers(config)
+        else:
+            layers = plain_layers(config, stage)
+        super().__init__(
+            config,
+            layers,
+            vocab_size=round_up(model.vocabulary, math.lcm(128, config.tensor_model_parallel_size)),
+            max_sequence_length=model.context,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",  # attention applies the angles that `forward` gives it
+            vp_stage=stage,
+        )
+        self.architecture = model
+        self.register_buffer("frequencies", model.rope_frequencies().repeat(2), persistent=False)
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        """On the last stage, a log-probability for each token of the rows, and 0 where it has no label."""
+        angles = torch.outer(batch.positions.float(), self.frequencies)[:, None, None]
+        hidden = self.embedding(batch.inputs[None], position_ids=None) if self.pre_process else None
+        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=replace(batch.documents, angles=angles))
+        if not self.post_process:
+            return hidden
+        tensor, context = self.pg_collection.tp, self.pg_collection.cp
+        if self.config.sequence_parallel:
+            hidden = gather_from_sequence_parallel_region(hidden, group=tensor)
+        else:
+            hidden = copy_to_tensor_model_parallel_region(hidden, group=tensor)
+        weight, vocabulary = self.output_weight(), self.architecture.vocabulary
+        labelled = label_log_probs(hidden[batch.supervised, 0], weight, batch.labels, vocabulary, tensor)
+        log_probs = labelled.new_zeros(len(hidden)).index_copy(0, batch.supervised, labelled)
+        # Every context rank computes the same loss from the whole rows, and takes back its own tokens' gradient.
+        whole = gather_from_sequence_parallel_region(log_probs, tensor_parallel_output_grad=False, group=context)
+        return whole[batch.real]
+
+    def output_weight(self) -> torch.Tensor:
+        return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
+
+    def slots(self) -> Iterator[Slot]:
+        table, rank = tensor_table(self.architecture), self.pg_collection.tp.rank()
+        for name, parameter in self.named_parameters():
+            key, layer = name, None
+            if name.startswith(LAYERS):
+                index, rest = name.removeprefix(LAYERS).split(".", 1)
+                key, layer = LAYERS + _FOLDED_NORMS.get(rest, rest), self.decoder.layers[int(index)].layer_number - 1
+            tied_copy = key == OUTPUT and self.architecture.tied
+            fused = table[EMBEDDING if tied_copy else key]
+            is_copy = tied_copy or (fused.split is None and rank > 0)
+            yield Slot(parameter, fused, layer, self.architecture.layers, rank, is_copy)

@@ -1,0 +1,104 @@
+"""Megatron's distributed AdamW, and this rank's share of its state."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+
+from megatron_ara.config.training import Optimizer
+from megatron_ara.engine.slots import Box, Slot
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENT_PREFIX = "optimizer.state."
+
+
+class Share(NamedTuple):
+    slot: Slot
+    start: int  # in the flattened parameter
+    master: torch.Tensor  # FP32
+
+
+class ShardedAdam:
+    def __init__(
+        self, chunks: list[DistributedDataParallel], slots: list[Slot], settings: Optimizer, first_new_row: int | None
+    ) -> None:
+        dtype = chunks[0].config.params_dtype
+        config = OptimizerConfig(
+            lr=settings.lr,
+            adam_beta1=settings.betas[0],
+            adam_beta2=settings.betas[1],
+            adam_eps=settings.eps,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+        )
+        overrides = get_standard_config_overrides(config)  # no decay for norms and biases
+        embedding_lr = settings.lr if settings.embedding_lr is None else settings.embedding_lr
+        overrides[ParamKey(attr="is_embedding_or_output_parameter")] = {"max_lr": embedding_lr}
+        chained = get_megatron_optimizer(config, chunks, overrides, use_gloo_process_groups=False)
+        (self._megatron,) = chained.chained_optimizers
+        self._adam, self._chunks = self._megatron.optimizer, chunks
+        self._clip, self._first_new_row = settings.clip_grad, first_new_row
+        self.shares = [share for slot in slots for share in self._share(slot)]
+        for group in self._adam.param_groups:
+            # Old rows share a matrix with the new ones, and decay would move them.
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"] if first_new_row is None else 0.0
+            if isinstance(self._adam, torch.optim.AdamW):
+                group["fused"] = True
+        for share in self.shares:
+            self._adam.state[share.master] = {name: torch.zeros_like(share.master) for name in MOMENTS}
+        self.set_updates(0)
+
+    def _share(self, slot: Slot) -> Iterator[Share]:
+        if place := self._megatron.model_param_group_index_map.get(slot.parameter):
+            span = self._megatron._get_model_param_range_map(slot.parameter)["param"]
+            yield Share(slot, span.start, self._adam.param_groups[place[0]]["params"][place[1]])
+
+    def set_updates(self, updates: int) -> None:
+        """Adam's step count: torch keeps one with each parameter, Transformer Engine and Apex with each group."""
+        self.updates = updates
+        for group in self._adam.param_groups:
+            group["step"] = updates
+            for master in group["params"] if isinstance(self._adam, torch.optim.AdamW) else ():
+                self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+
+    def boxes(self, copies: bool, moments: bool = True) -> Iterator[Box]:
+        """The master weights under the stock model's keys, and their moments."""
+        for slot, start, master in self.shares:
+            if copies or not slot.is_copy:
+                yield from slot.boxes("", master, start)
+                for name in MOMENTS if moments else ():
+                    yield from slot.boxes(f"{MOMENT_PREFIX}{name}.", self._adam.state[master][name], start)
+
+    @torch.no_grad()
+    def publish_masters(self) -> None:
+        """Make every data-parallel rank's weights the rounded masters."""
+        self._megatron._copy_main_params_to_model_params()
+        for chunk in self._chunks:
+            chunk.start_param_sync()
+
+    def zero_gradients(self) -> None:
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    def gradient_norm(self) -> float:
+        """Of the whole model, and the same on every rank."""
+        self._megatron.prepare_grads()
+        if self._first_new_row is not None:
+            for slot, start, master in self.shares:
+                old_rows = self._first_new_row - slot.tensor_rank * len(slot.parameter)
+                gradient: Any = master.grad
+                gradient[: max(0, old_rows * slot.parameter.shape[1] - start)] = 0
+        return self._megatron.get_grad_norm()
+
+    def update(self, rate_fraction: float, gradient_norm: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = group["max_lr"] * rate_fraction
+        if self._clip and self.shares:
+            clip_grad_by_total_norm_fp32([share.master for share in self.shares], self._clip, gradient_norm)
+        self._megatron.step_with_ready_grads()
+        self.updates += 1

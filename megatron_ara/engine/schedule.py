@@ -1,0 +1,51 @@
+"""Warm-up, stable, decay: one curve of the learning rate over all stages."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from megatron_ara.config.training import Optimizer
+
+MOST_WARMUP_STEPS = 500  # by default; a tenth of the first stage if that is less
+
+
+class Schedule(NamedTuple):
+    """One stage's stretch of the curve."""
+
+    warmup_steps: int = 0
+    warmed: int = 0  # of those, before this stage
+    decay_steps: int = 0
+    decayed: int = 0
+
+    def fraction(self, stage_step: int, optimizer: Optimizer) -> float:
+        """The share of the peak rate at a step, counted from 0 in its stage."""
+        rising = min(1.0, (self.warmed + stage_step + 1) / max(1, self.warmup_steps))
+        if not self.decay_steps:
+            return rising
+        left = 1 - (self.decayed + stage_step) / self.decay_steps
+        left = (1 - math.cos(math.pi * left)) / 2 if optimizer.decay == "cosine" else left
+        floor = optimizer.min_lr / optimizer.lr if optimizer.lr else 0.0
+        return rising * (floor + (1 - floor) * left)
+
+
+class Stretch(NamedTuple):
+    steps: int
+    decays: bool
+    new_rows: bool = False
+
+
+def schedules(stages: Sequence[Stretch], warmup_steps: int | None, warm: bool = False) -> list[Schedule]:
+    """The rate warms up at the start (unless it is `warm` already), after the new rows' stage and after a decay."""
+    result = []
+    warmup, warmed, cold = 0, 0, not warm
+    for (decays, new_rows), group in groupby(stages, lambda stage: (stage.decays, stage.new_rows)):
+        steps = [stage.steps for stage in group]
+        if cold:
+            warmup, warmed = min(MOST_WARMUP_STEPS, steps[0] // 10) if warmup_steps is None else warmup_steps, 0
+        for at, length in enumerate(steps):
+            decay = (sum(steps), sum(steps[:at])) if decays else (0, 0)
+            result.append(Schedule(warmup, min(warmed, warmup), *decay))
+            warmed += length
+        cold = decays or new_rows
+    return result

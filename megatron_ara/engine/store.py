@@ -1,0 +1,184 @@
+"""A job's checkpoints: finding the one to resume from, and write, verify, publish, only then prune."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import file_hash, partial_path
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.common.weights import Weights
+from megatron_ara.engine.checkpoint import (
+    MODEL_FILES,
+    Checkpoint,
+    NewerFormatError,
+    checkpoint_folders,
+    copy_description,
+    optimizer_identity,
+)
+from megatron_ara.engine.job import Job, Phase, Progress
+from megatron_ara.engine.optimizer import ShardedAdam
+from megatron_ara.engine.slots import Box
+from megatron_ara.engine.tensors import TensorReader, write_tensors
+from megatron_ara.engine.world import PATIENT, World
+
+
+class CheckpointStore:
+    def __init__(self, job: Job, world: World, background: World, thread: ThreadPoolExecutor) -> None:
+        self.job, self.world, self._background, self._thread = job, world, background, thread
+        self._vocabulary = Vocabulary.load(job.model)
+        self._saving: Future[Checkpoint] | None = None
+        self._latest: Checkpoint | None = None
+        self.damaged: list[str] = []
+
+    def resume(self) -> Progress:
+        """Take up the newest whole checkpoint, or the one to branch from."""
+        folders = self.world.once(partial(checkpoint_folders, self.job.out))
+        for folder in reversed(folders):
+            self._latest = self._open_whole(folder)
+            if self._latest:
+                self._latest.require_continued_by(self.job)
+                self.world.once(partial(_set_aside, folders[folders.index(folder) + 1 :]))
+                return self._latest.progress
+        if folders:
+            raise UserError(f"no checkpoint is whole: {'; '.join(self.damaged)}. To start again, remove {self.job.out}")
+        if self.job.branch_from:
+            self._latest = self._open_whole(self.job.branch_from)
+            if self._latest is None:
+                raise UserError(f"branch_from: {self.damaged[0]}")
+            self._check_branch(self._latest)
+            return Progress(position={"cursors": self._latest.progress.position.get("cursors", {})})
+        return Progress()
+
+    def latest(self) -> Checkpoint | None:
+        """Waits for a save in progress, and raises its error if it failed."""
+        if self._saving:
+            self._latest, self._saving = self._saving.result(), None
+        return self._latest
+
+    def failed(self) -> bool:
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def save(self, optimizer: ShardedAdam, phase: Phase, progress: Progress) -> None:
+        """Returns once this rank's state is copied to the host; the rest happens in the background."""
+        self.latest()
+        job, folder = self.job, self.job.out / "checkpoints" / f"step-{progress.step:09d}"
+        boxes = [box._replace(data=box.data.to("cpu", copy=True)) for box in optimizer.boxes(copies=False)]
+        checkpoint = Checkpoint(
+            folder=folder,
+            tokenizer_sha256=self._vocabulary.sha256,
+            base_model=os.path.relpath(job.model, folder) if job.out.parent in job.model.parents else str(job.model),
+            base_hash=job.model_hash,
+            base_name=job.base_name,
+            dtype=str(Weights(job.model)["model.norm.weight"].dtype).removeprefix("torch."),
+            architecture=phase.architecture,
+            optimizer=optimizer_identity(job),
+            stages=[begun.identity() for begun in job.phases[: job.phases.index(phase) + 1]],
+            progress=progress,
+            updates=optimizer.updates,
+            files={},
+        )
+        self._saving = self._thread.submit(self._write, checkpoint, boxes)
+
+    def _write(self, checkpoint: Checkpoint, boxes: list[Box]) -> Checkpoint:
+        world, draft = self._background, partial_path(checkpoint.folder)
+        try:
+            world.together(partial(_require_finite, boxes, checkpoint.progress.step))
+            world.once(partial(self._begin, draft))
+            write_tensors(draft, boxes, world.control)
+            boxes.clear()
+            names = world.once(partial(_whole_files, draft))
+            hashes = world.together(lambda: {name: file_hash(draft / name) for name in names[world.rank :: world.size]})
+            checkpoint = replace(
+                checkpoint, files={name: value for some in world.gather(hashes) for name, value in some.items()}
+            )
+            world.once(partial(self._publish, checkpoint, draft))
+        finally:
+            if world.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+        return checkpoint
+
+    def _begin(self, draft: Path) -> None:
+        for leftover in draft.parent.glob(partial_path(Path("step-*")).name):
+            shutil.rmtree(leftover)
+        copy_description(self._vocabulary, draft / MODEL_FILES)
+
+    def _publish(self, checkpoint: Checkpoint, draft: Path) -> None:
+        checkpoint.write_manifest(draft)
+        draft.rename(checkpoint.folder)
+        for folder in checkpoint_folders(self.job.out)[: -self.job.settings.checkpoint.keep]:
+            if not _must_stay(folder):
+                shutil.rmtree(folder.rename(partial_path(folder)))  # renamed first, so that no half of it is found
+
+    def _open_whole(self, folder: Path) -> Checkpoint | None:
+        def damage() -> str | None:
+            try:
+                Checkpoint.open(folder).verify(slice(self.world.rank, None, self.world.size))
+            except NewerFormatError:
+                raise
+            except UserError as error:
+                return f"the checkpoint {folder} is damaged: {error}"
+            return None
+
+        found = next(filter(None, self.world.gather(self.world.together(damage))), None)
+        self.damaged += filter(None, [found])
+        return None if found else Checkpoint.open(folder)
+
+    def _check_branch(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.tokenizer_sha256 != self._vocabulary.sha256 or checkpoint.base_hash != self.job.model_hash:
+            base = (checkpoint.folder / checkpoint.base_model).resolve()
+            raise UserError(
+                f"branch_from: {checkpoint.folder} was trained from another model or tokenizer;"
+                f" set base_model to {base}, and leave out the tokenizer and embeddings sections"
+            )
+        if self.job.phases[0].first_new_row is not None:
+            raise UserError("branch_from: a branch trains the whole model; remove `train: new_rows`")
+
+
+@contextmanager
+def open_store(job: Job, world: World) -> Iterator[CheckpointStore]:
+    """The saving thread talks on a group of its own, so its messages never meet those of training."""
+    group = dist.new_group(backend="gloo", timeout=PATIENT)
+    thread = ThreadPoolExecutor(1, "checkpoint")
+    store = CheckpointStore(job, world, replace(world, control=group), thread)
+    try:
+        yield store
+    except UserError:  # met by all ranks, so a save in progress can finish
+        thread.shutdown()
+        raise
+    store.latest()
+    thread.shutdown()
+    dist.destroy_process_group(group)
+
+
+def _require_finite(boxes: list[Box], step: int) -> None:
+    for box in boxes:
+        if not box.data.isfinite().all():
+            raise UserError(f"{box.key} is not finite at step {step}, so nothing was saved; lower the learning rate")
+
+
+def _whole_files(draft: Path) -> list[str]:
+    for name, size in TensorReader(draft).file_sizes().items():
+        if (draft / name).stat().st_size != size:
+            raise UserError(f"{draft / name} was not written whole; is the disk full?")
+    return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+
+
+def _must_stay(folder: Path) -> bool:
+    try:
+        return Checkpoint.open(folder).ends_stage
+    except UserError:  # what cannot be read is not ours to delete
+        return True
+
+
+def _set_aside(damaged: list[Path]) -> None:
+    for folder in damaged:
+        folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))

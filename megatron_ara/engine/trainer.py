@@ -1,0 +1,140 @@
+"""One rank's part of a model and its optimizer, in one layout: built, loaded, and run over rows."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from megatron_ara.data.packing import Row
+from megatron_ara.engine.batch import MicroBatch, micro_batches
+from megatron_ara.engine.checkpoint import Checkpoint
+from megatron_ara.engine.conversion import EMBEDDING, OUTPUT, open_weights
+from megatron_ara.engine.groups import parallel_groups
+from megatron_ara.engine.job import Job, Phase
+from megatron_ara.engine.model import Model, transformer_config
+from megatron_ara.engine.optimizer import ShardedAdam
+from megatron_ara.engine.slots import Slot
+from megatron_ara.engine.tally import Tally
+from megatron_ara.engine.tensors import TensorReader
+from megatron_ara.engine.world import World
+
+
+@dataclass
+class Trainer:
+    job: Job
+    phase: Phase
+    world: World
+    chunks: list[DistributedDataParallel]
+    optimizer: ShardedAdam
+    share: slice  # this data-parallel rank's rows of any batch
+
+    def gradients(self, rows: list[Row]) -> Tally:
+        """Leave the gradient of the whole batch's mean loss with the optimizer."""
+        self.optimizer.zero_gradients()
+        return self._run(rows, training=True)
+
+    @torch.no_grad()
+    def evaluate(self, rows: list[Row]) -> Tally:
+        return self._run(rows, training=False)
+
+    def _run(self, rows: list[Row], training: bool) -> Tally:
+        objective, layout, device = self.job.objective, self.phase.layout, self.world.device
+        context_rank = parallel_state.get_context_parallel_rank()
+        batches = micro_batches(rows, layout, context_rank, device)
+        sums = torch.zeros(len(objective.sources), len(objective.measures) + 1, dtype=torch.float64, device=device)
+
+        def loss(batch: MicroBatch, log_probs: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+            total, counted = log_probs[:0].sum(), 0  # tied to the graph even with no rows
+            for row, own in zip(batch.rows, log_probs.split([row.tokens for row in batch.rows]), strict=True):
+                measures, count = objective.score(row, own)
+                total, counted = total + measures[0], counted + count
+                line = sums[objective.sources.index(row.source)]
+                line[:-1] += measures.detach()
+                line[-1] += count
+            return total, counted if context_rank == 0 else 0, None  # Megatron sums counts over context ranks
+
+        def forward(upcoming: Iterator[MicroBatch], chunk: Model) -> tuple[torch.Tensor, Callable[..., object]]:
+            batch = next(upcoming)
+            return chunk(batch), partial(loss, batch)
+
+        for chunk in self.chunks:
+            chunk.train(training)
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(batches),
+            seq_length=batches[0].documents.offsets[-1],
+            micro_batch_size=1,  # its rows lie end to end
+            forward_only=not training,
+        )
+        if context_rank or parallel_state.get_tensor_model_parallel_rank():
+            sums.zero_()  # they scored the same rows
+        dist.all_reduce(sums)
+        return Tally(objective.measures, dict(zip(objective.sources, sums.tolist(), strict=True)))
+
+
+@contextmanager
+def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Iterator[Trainer]:
+    """The job's model, under whatever `checkpoint` holds of it."""
+    gc.collect()  # the stage before holds its buffers in reference cycles
+    with parallel_groups(phase.layout), torch.enable_grad():
+        chunks = _build_chunks(phase, world.device)
+        slots = [slot for chunk in chunks for slot in chunk.module.slots()]
+        optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.first_new_row)
+        world.together(partial(_load, job, phase, slots, optimizer, checkpoint))
+        optimizer.publish_masters()
+        replicas = parallel_state.get_data_parallel_group()
+        trainer = Trainer(job, phase, world, chunks, optimizer, slice(replicas.rank(), None, replicas.size()))
+        yield trainer
+        vars(trainer).clear()  # the caller's name for it outlives this block
+
+
+def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataParallel]:
+    layout = phase.layout
+    config = transformer_config(phase.architecture, layout, phase.numerics)
+    overlap = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+    sharing = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
+    )
+    chunks = []
+    for stage in range(layout.interleave) if layout.interleave > 1 else [None]:
+        model = Model(config, phase.architecture, phase.numerics, stage).to(device)
+        for slot in model.slots():
+            # Megatron marks this while it initialises weights, which we skip; the gradient norm depends on it.
+            vars(slot.parameter)["tensor_model_parallel"] = slot.fused.split is not None
+            slot.parameter.requires_grad_(phase.first_new_row is None or slot.fused.key in (EMBEDDING, OUTPUT))
+        chunks.append(DistributedDataParallel(config, sharing, model))
+    config.finalize_model_grads_func = finalize_model_grads
+    if overlap:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+    return chunks
+
+
+@torch.no_grad()
+def _load(job: Job, phase: Phase, slots: list[Slot], optimizer: ShardedAdam, checkpoint: Checkpoint | None) -> None:
+    """Master weights always come from unrounded values: the checkpoint's where it has them, or else the base's."""
+    saved = TensorReader(checkpoint.folder) if checkpoint else None
+    shares = {share.slot.parameter: share for share in optimizer.shares}
+    for share in shares.values():
+        share.master.zero_()  # padding rows are stored nowhere
+    unsaved = [slot for slot in slots if saved is None or slot.fused.key not in saved.shapes]
+    if unsaved:
+        base = open_weights(job.model, phase.architecture)
+        for slot in unsaved:
+            values = slot.cut(slot.fused.join(base, slot.layer))
+            slot.parameter.copy_(values)
+            if share := shares.get(slot.parameter):
+                share.master.copy_(values.view(-1).narrow(0, share.start, len(share.master)))
+    if checkpoint and saved:
+        # Adam has one step count, so its moments start again when more of the model joins in.
+        same_weights = checkpoint.stages[-1]["first_new_row"] == phase.first_new_row
+        saved.fill([box for box in optimizer.boxes(copies=True, moments=same_weights) if box.key in saved.shapes])
+        optimizer.set_updates(checkpoint.updates if same_weights else 0)

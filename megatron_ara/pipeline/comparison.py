@@ -1,0 +1,78 @@
+"""Before and after: the base and the final model on the same held-out text."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ara.common.models import load_causal_model
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.recipe import Recipe
+from megatron_ara.data.sources import SourceStreams
+from megatron_ara.data.stream import Stream
+from megatron_ara.evaluation.text import bits_per_byte
+from megatron_ara.tokenizer.fertility import tokens_per_word
+
+FORMAT = 1
+DOCUMENT_BYTES = 2000  # from the start of each, so that the sample covers many documents
+PROMPT_WORDS = 8
+SAMPLE_TOKENS = 24
+
+
+def held_out_texts(
+    recipe: Recipe, streams: Mapping[str, SourceStreams], vocabulary: Vocabulary
+) -> dict[str, list[str]]:
+    """By language, with an equal part from each of its sources."""
+    by_language = defaultdict(list)
+    for name, source in streams.items():
+        if source.held_out:
+            by_language[recipe.sources[name].language].append(source.held_out)
+    texts = {
+        language: [text for one in some for text in _decoded(one, vocabulary, recipe.eval.held_out_bytes // len(some))]
+        for language, some in by_language.items()
+    }
+    return {language: some for language, some in texts.items() if some}
+
+
+def _decoded(stream: Stream, vocabulary: Vocabulary, budget: int) -> list[str]:
+    texts = []
+    for document, _ in stream.upcoming(0, budget):
+        text = vocabulary.tokenizer.decode(stream.shards.read(document, 0, DOCUMENT_BYTES).tolist())
+        if len(text.encode()) > DOCUMENT_BYTES:
+            text = text.encode()[:DOCUMENT_BYTES].decode(errors="ignore").rsplit(" ", 1)[0]
+        if text.strip():
+            texts.append(text)
+            budget -= len(text.encode())
+        if budget <= 0:
+            break
+    return texts
+
+
+def compare(models: Mapping[str, Path], texts: Mapping[str, list[str]]) -> dict[str, Any]:
+    """`models` are "before" and "after"; a random start has only the second."""
+    languages: dict[str, Any] = {
+        language: {
+            "bytes": sum(len(text.encode()) for text in some),
+            "prompt": " ".join(max(some, key=len).split()[:PROMPT_WORDS]),
+            **{measure: {} for measure in ("tokens_per_word", "bits_per_byte", "continuation")},
+        }
+        for language, some in texts.items()
+    }
+    for when, model in models.items():
+        vocabulary, bits = Vocabulary.load(model), bits_per_byte(model, texts)
+        network = load_causal_model(model)
+        for language, row in languages.items():
+            row["tokens_per_word"][when] = tokens_per_word(texts[language], vocabulary)
+            row["bits_per_byte"][when] = bits[language]
+            row["continuation"][when] = _continuation(network, vocabulary, row["prompt"])
+        del network
+    return {"format": FORMAT, "tokenizer_sha256": Vocabulary(models["after"]).sha256, "languages": languages}
+
+
+def _continuation(network: Any, vocabulary: Vocabulary, prompt: str) -> str:
+    ids = torch.tensor([vocabulary.tokenizer.encode(prompt).ids], device=network.device)
+    options = {"max_new_tokens": SAMPLE_TOKENS, "do_sample": False, "pad_token_id": vocabulary.eos}
+    whole = network.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+    return vocabulary.tokenizer.decode(whole.tolist()).removeprefix(prompt)
