@@ -9,7 +9,7 @@
 
 namespace clean {
 
-constexpr size_t kShingleWords = 5;
+constexpr size_t kShingleWords = 4;  // one fewer than is usual for English, whose articles are words of their own
 
 // Letters are counted without their vowel marks, so vowelled text measures the same as plain text.
 struct Measures {

@@ -12,6 +12,7 @@ from megatron_ara.config.clean import Clean, Duplicates, Profile
 
 commands = typer.Typer()
 _DEFAULT = Clean()
+_ANY_LANGUAGE = ", ".join(name for name in _DEFAULT.filters if name != "script")
 
 
 @commands.command("clean")
@@ -21,11 +22,9 @@ def clean_command(
     normalise: Annotated[
         Profile, typer.Option(help="strict also removes vowel marks and punctuation, for an encoder.")
     ] = _DEFAULT.normalise,
-    filters: Annotated[str, typer.Option(help="Quality filters, joined by commas, or none.")] = ", ".join(
-        _DEFAULT.filters
-    ),
+    filters: Annotated[str, typer.Option(help="Quality filters, joined by commas, or none.")] = _ANY_LANGUAGE,
     arabic_only: Annotated[
-        bool, typer.Option("--arabic-only", help="Drop documents in other scripts (the script filter).")
+        bool, typer.Option("--arabic-only", help="Add the script filter, which drops other languages.")
     ] = False,
     duplicates: Annotated[Duplicates, typer.Option(help="The copies to remove.")] = _DEFAULT.duplicates,
     similarity: Annotated[float, typer.Option(help="Where a near-duplicate starts: 0.6 to 1.")] = _DEFAULT.similarity,
@@ -47,10 +46,11 @@ def clean_command(
     from megatron_ara.corpus.clean import clean
     from megatron_ara.corpus.reader import Corpus
 
+    names = [] if filters == "none" else filters.replace(",", " ").split()
     settings = Clean.model_validate(
         {
             "normalise": normalise,
-            "filters": [] if filters == "none" else filters.replace(",", " ").split(),
+            "filters": [*names, "script"] if arabic_only else names,
             "duplicates": duplicates,
             "similarity": similarity,
             "benchmarks": benchmark or [],
@@ -59,7 +59,7 @@ def clean_command(
     )
     source = Corpus(tuple(corpus), text_key, encoding, text_unit=text_unit, max_bad=max_bad)
     executor = options.executor_from(engine, jobs, engine_options)
-    counts = clean({"": source}, out, settings, arabic=[""] * arabic_only, workers=workers, executor=executor).total
+    counts = clean({"": source}, out, settings, arabic=[""], workers=workers, executor=executor).total
     if as_json:
         print_json({"documents": counts})
         return

@@ -15,7 +15,7 @@ class Clean(Section):
     normalise: Profile = "safe"
     filters: tuple[Filter, ...] = get_args(Filter)
     duplicates: Duplicates = "near"
-    # The Jaccard similarity of two documents' five-word runs. Below 0.6, the MinHash bands miss too many pairs.
+    # The Jaccard similarity of two documents' four-word runs. Below 0.6, the MinHash bands miss too many pairs.
     similarity: float = Field(default=0.7, ge=0.6, le=1)
     benchmarks: tuple[RecipePath, ...] = ()
     memory_mb: int = Field(default=512, ge=16)  # for the duplicate keys in one process; the rest is on disk

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from megatron_ara.common.errors import UserError, suggest
-from megatron_ara.common.files import digest, partial_path, read_json, require_vacant, write_json
+from megatron_ara.common.files import digest, exclusive, partial_path, read_json, require_vacant, write_json
 from megatron_ara.common.progress import note, progress
 from megatron_ara.config.clean import Clean, Filter
 from megatron_ara.corpus.clean_job import MAX_FILES, Input, Job
@@ -52,18 +52,16 @@ def clean(
     out = out.resolve()
     require_vacant(out)
     job = _plan(corpora, partial_path(out), settings, arabic, workers or (1 if executor else default_workers()))
-    _start_or_resume(job)
-
-    sizes = [sum(job.inputs[number].file.stat().st_size for number in task) for task in job.tasks]
-    _scan_all(job, sizes, executor)
-    index = Index.of(job)
-    _run_all(job, "matching", index.stage, index.match, index.parts, executor)
-    _run_all(job, "writing", "write", partial(write, index), len(job.tasks), executor)
-
-    summary = _write_manifest(job, corpora)
-    job.work("job.json").unlink()  # a job that is killed from here on starts again
-    shutil.rmtree(job.work(""))
-    job.folder.rename(out)
+    with exclusive(job.work("lock"), f"another job is writing {out}: wait for it, or choose another place"):
+        _start_or_resume(job)
+        _scan_all(job, executor)
+        index = Index.of(job)
+        _run_all(job, "matching", index.stage, index.match, index.parts, executor)
+        _run_all(job, "writing", "write", partial(write, index), len(job.tasks), executor)
+        summary = _write_manifest(job, corpora)
+        job.work("job.json").unlink()  # a job that is killed from here on starts again
+        shutil.rmtree(job.work(""))
+        job.folder.rename(out)
     return summary
 
 
@@ -98,7 +96,9 @@ def _start_or_resume(job: Job) -> None:
     if job.work("job.json").is_file() and read_json(job.work("job.json")) == stamp:
         note(f"going on with the unfinished job in {job.folder}")
         return
-    shutil.rmtree(job.folder, ignore_errors=True)
+    job.work("job.json").unlink(missing_ok=True)
+    for stale in {*job.folder.iterdir(), *job.work("").iterdir()} - {job.work(""), job.work("lock")}:
+        (shutil.rmtree if stale.is_dir() else Path.unlink)(stale)
     write_json(job.work("job.json"), stamp)
 
 
@@ -107,12 +107,13 @@ def _unfinished(job: Job, stage: str, tasks: int) -> list[int]:
     return [task for task in range(tasks) if not job.work(f"{stage}-{task}.json").exists()]
 
 
-def _scan_all(job: Job, sizes: list[int], executor: Executor | None) -> None:
+def _scan_all(job: Job, executor: Executor | None) -> None:
     """The long pass, so its progress counts bytes and not tasks."""
     if executor:
         _run_all(job, "reading", "scan", partial(scan, job), len(job.tasks), executor)
         return
     tasks = _unfinished(job, "scan", len(job.tasks))
+    sizes = [sum(job.inputs[number].file.stat().st_size for number in task) for task in job.tasks]
     with progress("reading", sum(sizes), done=sum(sizes) - sum(sizes[task] for task in tasks)) as advance:
         for task in tasks:
             scan(job, task, advance)
@@ -123,7 +124,7 @@ def _run_all(
 ) -> None:
     tasks = _unfinished(job, stage, count)
     if executor:
-        spread(partial(_run_one, work, tasks), len(tasks), executor, job.work("logs"))
+        spread(partial(_run_elsewhere, job, stage, work, tasks), len(tasks), executor, job.work("logs"))
         return
     with progress(title, count, done=count - len(tasks)) as advance:
         for task in tasks:
@@ -131,8 +132,12 @@ def _run_all(
             advance(1)
 
 
-def _run_one(work: Callable[[int], None], tasks: list[int], rank: int) -> None:
-    work(tasks[rank])
+def _run_elsewhere(job: Job, stage: str, work: Callable[[int], None], tasks: list[int], rank: int) -> None:
+    """A cluster's tasks outlive the command that sent them, so a second command may send the same ones."""
+    name = f"{stage}-{tasks[rank]}"
+    with exclusive(job.work(f"{name}.lock"), f"an earlier job is still writing {job.folder}: wait for it or cancel it"):
+        if not job.work(f"{name}.json").exists():
+            work(tasks[rank])
 
 
 def _write_manifest(job: Job, corpora: Mapping[str, Corpus]) -> Cleaned:

@@ -62,7 +62,7 @@ def _script(measures: Measures) -> Mask:
 
 
 def _repetition(measures: Measures) -> Mask:
-    """Over 70% of the five-word runs came earlier in the document. A refrain or a chain of narrators is far less."""
+    """Over 70% of the four-word runs came earlier in the document. A refrain or a chain of narrators is far less."""
     few_distinct = measures["distinct_shingles"] < 0.3 * measures["shingles"]
     return (measures["shingles"] >= ENOUGH) & few_distinct & _mostly_arabic(measures)
 

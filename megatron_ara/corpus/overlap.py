@@ -1,4 +1,4 @@
-"""Benchmark files as an index of five-word runs, with which documents that hold a test item are found."""
+"""Benchmark files as an index of four-word runs, with which documents that hold a test item are found."""
 
 import math
 import re
@@ -17,6 +17,7 @@ from megatron_ara.corpus.paths import find_files
 from megatron_ara.corpus.reader import read_rows
 
 FEWEST_WORDS = 8  # of a text that is no question: a shorter one, such as a name among the choices, is everywhere
+FEWEST_QUESTION_WORDS = 5
 SHARE = 0.7  # of a text's runs that a document must hold
 ALWAYS_ENOUGH = 50  # runs, however long the text
 
@@ -52,12 +53,12 @@ def _matchable_texts(file: Path) -> Iterator[tuple[str, NDArray[np.uint64]]]:
     seen: dict[str, bool] = {}
     rows = too_short = 0
     for row in read_rows(file):
-        strings = list(_strings(row))
+        strings = [(key, text) for key, text in _strings(row) if " " in text.strip()]  # no URLs or ids
         for key, text in strings:
             if not seen.get(text):
                 hashes = alphabet().shingles(text)
                 is_question = _QUESTION_KEY.search(key) or text.rstrip().endswith(("?", "؟"))
-                seen[text] = len(hashes) >= (1 if is_question else _FEWEST_RUNS)
+                seen[text] = len(hashes) + SHINGLE_WORDS > (FEWEST_QUESTION_WORDS if is_question else FEWEST_WORDS)
                 if seen[text]:
                     yield text, hashes
         rows += 1

@@ -1,0 +1,71 @@
+"""The sample texts here are model-written."""
+
+import pytest
+
+from megatron_ara.config.clean import Clean
+from megatron_ara.corpus.clean import clean
+from megatron_ara.corpus.reader import Corpus
+from tests.corpus.cleaning import outcomes
+
+NEWS = "أعلنت وزارة الصحة في العاصمة عن افتتاح مستشفى جديد يخدم سكان المنطقة الشرقية خلال السنة المقبلة، وقال الوزير إن الخطة تشمل تدريب الأطباء"  # noqa: E501
+POEM = "سَهِرْتُ اللَّيْلَ أَرْقُبُهُ طَوِيلَا\nوَكَانَ الصَّبْرُ فِي قَلْبِي جَمِيلَا\nسَأَلْتُ النَّجْمَ عَنْ دَرْبِي دَلِيلَا\nفَلَمْ أَسْمَعْ لَهُ إِلَّا قَلِيلَا"
+VERSES = ["طال الغياب والدار خالية", "والقمر فوق السطوح سهران", "قلبي على باب المدينة واقف", "والريح تسأل عن المكان"]
+ENGLISH = "The committee met on Tuesday and agreed to publish its report before the end of the year."
+
+GOOD = {
+    "news": NEWS,
+    "vowelled poem": POEM,
+    "rhymes alone": "طويلا جميلا دليلا قليلا سبيلا",
+    "song with a refrain": "\n".join(f"{verse}\nيا ليل يا عين يا ليل ارجع لنا يا ليل" for verse in VERSES),
+    "dialect": "شو عم تعمل هلق؟ هههههههههههه",
+    "one word": "واخا",
+    "an article about privacy": f"{NEWS} وتعديل سياسة الخصوصية و شروط الاستخدام",
+    "Arabic mathematics": "س + ص = ١٠ ، س - ص = ٢ ، إذن س = ٦",
+    "English": ENGLISH,
+    "French": "L'été dernier, l'élève a préféré étudier à côté du théâtre.",
+    "repetitive code": "table = [\n" + "    0, 0, 0, 0, 0, 0,\n" * 50 + "]  # جدول",
+    "Chinese": "今天的天气很好我们去公园散步" * 20,
+}
+POOR = [
+    ("empty", ""),
+    ("empty", " \n\u200f\t"),
+    ("garbled", "????? ???? ??"),
+    ("garbled", NEWS.encode().decode("windows-1256")),
+    ("garbled", NEWS.encode().decode("latin-1")),
+    ("garbled", NEWS.encode("windows-1256").decode("latin-1")),
+    ("garbled", "2024 " + NEWS.encode("windows-1256").decode(errors="replace")),
+    ("garbled", " ".join(NEWS)),
+    ("garbled", (NEWS + POEM).replace(" ", "").replace("\n", "").replace("،", "")),
+    ("reversed", NEWS[::-1]),
+    ("reversed", "ﺔﻴﺑﺮﻌﻟﺍ ﺔﻐﻠﻟﺍ ﻰﻠﻋ"),
+    ("repetition", "اشتر الآن أرخص الأسعار في المدينة " * 20),
+    ("boilerplate", "الصفحة الرئيسية | من نحن | إتصل بنا | أخبار | جميع الحقوق محفوظه © 2020"),
+]
+
+
+@pytest.mark.parametrize("text", GOOD.values(), ids=GOOD)
+def test_good_text_is_kept(tmp_path, text):
+    assert outcomes(tmp_path, [text]) == ["kept"]
+
+
+def test_poor_text_is_dropped_with_its_reason(tmp_path):
+    assert outcomes(tmp_path, [text for _, text in POOR]) == [reason for reason, _ in POOR]
+
+
+def test_filters_can_be_chosen(tmp_path):
+    found = outcomes(tmp_path, [text for _, text in POOR], filters=["reversed"], duplicates="none")
+    assert found == [reason if reason in ("empty", "reversed") else "kept" for reason, _ in POOR]
+
+
+def test_an_arabic_corpus_loses_other_scripts_and_keeps_mixed_text(tmp_path):
+    texts = [ENGLISH, f"{ENGLISH} شكرا", f"{NEWS} {ENGLISH}", POEM, "الناتج 12 34 56 78 90 11"]
+    assert outcomes(tmp_path, texts, arabic=True) == ["script", "script", "kept", "kept", "kept"]
+
+
+def test_real_text_is_spared(real_data, tmp_path):
+    arabic, others = ["ar_classical", "ar_dialect", "ar_news"], ["code", "en", "math"]
+    corpora = {name: Corpus((str(real_data / "corpus" / f"{name}.jsonl.gz"),)) for name in arabic + others}
+    counts = clean(corpora, tmp_path / "out", Clean(duplicates="none"), arabic=arabic, workers=1).corpora
+    assert all(counts[name]["kept"] > 0.998 * counts[name]["read"] for name in arabic)
+    for name in others:
+        assert list(Corpus((str(tmp_path / "out" / "kept" / name),)).texts()) == list(corpora[name].texts())
