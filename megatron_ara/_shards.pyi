@@ -1,3 +1,6 @@
+from megatron_ara.data.encoding import Framing
+from megatron_ara.data.native_spec import NativeSpec
+
 def count_lines(block: bytes, /) -> int: ...
 
 class Records:
@@ -27,3 +30,10 @@ def append_tokens(stem: bytes, tokens: Tokens, /) -> None:
 
 def write_index(stem: bytes, id_bytes: int, /) -> None:
     """Write STEM.idx from STEM.lengths."""
+
+class Encoder:
+    """Several threads may encode at once; they share a cache of 2**cache_bits slots, 20 bytes each."""
+
+    def __init__(self, spec: NativeSpec, framing: Framing, cache_bits: int = 22) -> None: ...
+    def encode(self, records: Records, held_out: bool, /) -> Tokens:
+        """The ids of `records.texts(held_out)`."""

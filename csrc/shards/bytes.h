@@ -24,6 +24,12 @@ inline T load(const void* from) {
   return value;
 }
 
+// For short runs, faster than memcpy. It may read and write up to 32 bytes past their ends.
+inline void copy_padded(void* to, const void* from, size_t size) {
+  std::memcpy(to, from, 32);
+  if (size > 32) std::memcpy(to, from, size);
+}
+
 using Bytes = uint8_t __attribute__((vector_size(16)));
 
 // One bit for each lane of a comparison.

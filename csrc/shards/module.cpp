@@ -4,8 +4,7 @@
 
 #include <system_error>
 
-#include "shards/records.h"
-#include "shards/writer.h"
+#include "shards/encoder.h"
 
 namespace py = pybind11;
 using namespace shards;
@@ -35,12 +34,7 @@ void bind_records(py::module_& module) {
         return Records(block, text_key, held_out);
       }))
       .def("__len__", [](const Records& records) { return records.all.size(); })
-      .def("texts",
-           [](const Records& records, bool held_out) {
-             return select(
-                 records, [&](const Record& r) { return !r.text.empty() && r.held_out == held_out; },
-                 [](const Record& r) { return py::str(r.text); });
-           })
+      .def("texts", &Records::texts)
       .def("good",
            [](const Records& records) {
              return select(
@@ -76,9 +70,69 @@ void bind_writer(py::module_& module) {
   });
 }
 
+template <typename T>
+T field(py::handle owner, const char* name) {
+  return owner.attr(name).cast<T>();
+}
+
+// Lives as long as the string does.
+std::string_view utf8(py::handle text) {
+  Py_ssize_t size;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (!data) throw py::error_already_set();
+  return {data, size_t(size)};
+}
+
+Step step_of(py::handle given) {
+  Step step{Step::Kind(field<int>(given, "kind")), field<std::string>(given, "text"), {}, field<bool>(given, "over_bytes"), {}};
+  for (auto [kind, set, next, otherwise] : field<std::vector<std::array<int, 4>>>(given, "pattern"))
+    step.pattern.push_back({Node::Kind(kind), set, next, otherwise});
+  for (auto [content, id] : field<py::dict>(given, "added")) step.added.add(utf8(content), id.cast<std::optional<uint32_t>>());
+  return step;
+}
+
+BpeModel model_of(py::handle spec) {
+  BpeModel model;
+  for (auto [token, id] : field<py::dict>(spec, "vocabulary")) model.vocabulary.emplace_back(utf8(token), id.cast<uint32_t>());
+  for (py::handle merge : field<py::list>(spec, "merges")) {
+    if (py::isinstance<py::str>(merge)) {
+      std::string_view both = utf8(merge);
+      model.merges.emplace_back(both.substr(0, both.find(' ')), both.substr(both.find(' ') + 1));
+    } else {
+      auto pair = merge.cast<py::list>();
+      model.merges.emplace_back(utf8(py::object(pair[0])), utf8(py::object(pair[1])));
+    }
+  }
+  model.byte_level = field<bool>(spec, "byte_level");
+  model.ignore_merges = field<bool>(spec, "ignore_merges");
+  model.byte_fallback = field<std::vector<uint32_t>>(spec, "byte_fallback");
+  model.space = field<char32_t>(spec, "space");
+  return model;
+}
+
+std::unique_ptr<Encoder> encoder_of(py::object spec, py::handle framing, int cache_bits) {
+  Rules rules;
+  for (py::handle step : spec.attr("steps")) rules.steps.push_back(step_of(step));
+  rules.describe_page = [spec](int page) {
+    py::gil_scoped_acquire held;
+    return spec.attr("describe_page")(page).cast<PageRanges>();
+  };
+  rules.nfc = [spec](std::string_view text) {
+    py::gil_scoped_acquire held;
+    return spec.attr("nfc")(py::str(text)).cast<std::string>();
+  };
+  rules.bos = field<std::optional<uint32_t>>(framing, "bos");
+  rules.eos = field<std::optional<uint32_t>>(framing, "eos");
+  rules.id_bytes = field<size_t>(framing, "id_bytes");
+  return std::make_unique<Encoder>(std::move(rules), model_of(spec), cache_bits);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_shards, module) {
   bind_records(module);
   bind_writer(module);
+  py::class_<Encoder>(module, "Encoder")
+      .def(py::init(&encoder_of), py::arg("spec"), py::arg("framing"), py::arg("cache_bits") = 22)
+      .def("encode", &Encoder::encode, WithoutGil());
 }

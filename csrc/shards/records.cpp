@@ -169,6 +169,13 @@ Records::Records(std::string_view block, std::string_view text_key, double held_
   }
 }
 
+std::vector<std::string_view> Records::texts(bool held_out) const {
+  std::vector<std::string_view> chosen;
+  for (const Record& record : all)
+    if (!record.text.empty() && record.held_out == held_out) chosen.push_back(record.text);
+  return chosen;
+}
+
 size_t count_lines(std::string_view block) {
   size_t lines = 0;
   for (size_t at = 0; (at = block.find('\n', at)) != std::string_view::npos; ++at) ++lines;

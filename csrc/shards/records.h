@@ -22,6 +22,9 @@ class Records {
  public:
   Records(std::string_view block, std::string_view text_key, double held_out);
 
+  // The texts on one side of the split, without the empty ones.
+  std::vector<std::string_view> texts(bool held_out) const;
+
   std::vector<Record> all;
 
  private:

@@ -51,6 +51,8 @@ def _walk(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
+    if (path / "clean.json").is_file() and (path / "kept").is_dir():  # what `clean` wrote, beside what it dropped
+        path /= "kept"
     for entry in os.scandir(path):
         if not entry.name.startswith((".", "__MACOSX")):
             yield from _walk(Path(entry.path))

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
+from megatron_ara._shards import Encoder as NativeEncoder
 from megatron_ara._shards import Records, Tokens
+from megatron_ara.common.progress import note
 from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.data.native_spec import NativeSpec
+from megatron_ara.data.pattern import Unsupported
+
+MAX_LIBRARY_CHARACTERS = 2**23  # `tokenizers` needs hundreds of bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,24 @@ class LibraryEncoder:
         self._before, self._after = ([] if token is None else [token] for token in (framing.bos, framing.eos))
 
     def encode(self, records: Records, held_out: bool) -> Tokens:
+        return Tokens([self._ids(text) for text in records.texts(held_out)], self._id_bytes)
+
+    def _ids(self, text: str) -> list[int]:
+        if len(text) > MAX_LIBRARY_CHARACTERS:
+            raise OverflowError(
+                f"with this tokenizer a document may have {MAX_LIBRARY_CHARACTERS:,} characters: split it"
+            )
         # A batch releases the GIL, and a batch of one stays on this thread.
-        batches = (
-            self._tokenizer.encode_batch_fast([text], add_special_tokens=False) for text in records.texts(held_out)
-        )
-        return Tokens([self._before + batch[0].ids + self._after for batch in batches], self._id_bytes)
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return self._before + encoding.ids + self._after
 
 
-Encoder = LibraryEncoder
+Encoder = NativeEncoder | LibraryEncoder
 
 
 def best_encoder(vocabulary: Vocabulary, framing: Framing) -> Encoder:
-    return LibraryEncoder(vocabulary, framing)
+    try:
+        return NativeEncoder(NativeSpec(vocabulary), framing)
+    except Unsupported as what:
+        note(f"the native encoder does not cover {what}, so `tokenizers` does the work: same ids, far slower")
+        return LibraryEncoder(vocabulary, framing)

@@ -3,10 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import xxhash
-
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import read_json, write_json
+from megatron_ara.common.files import file_hash, read_json, write_json
 
 FORMAT = 1
 MANIFEST, BAD = ".manifest.json", ".bad.jsonl"
@@ -26,13 +24,8 @@ def bare_prefix(path: Path) -> Path:
 
 
 def checksum(stem: Path) -> str:
-    """The hash of a part's .idx, then its .bin."""
-    hashed, buffer = xxhash.xxh3_128(), memoryview(bytearray(2**18))
-    for ending in (".idx", ".bin"):
-        with beside(stem, ending).open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                hashed.update(buffer[:count])
-    return hashed.hexdigest()
+    """The hash of a part's .bin, a space, and that of its .idx."""
+    return " ".join(file_hash(beside(stem, ending)) for ending in (".bin", ".idx"))
 
 
 @dataclass

@@ -1,18 +1,16 @@
 """From a corpus to Megatron shards."""
 
-import fcntl
 import shutil
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import digest, partial_path
+from megatron_ara.common.files import digest, exclusive, partial_path
 from megatron_ara.common.progress import note, progress
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.corpus.executors import Executor, default_workers, group_files, spread
@@ -73,7 +71,7 @@ def preprocess(
             raise UserError(
                 f"{place} holds shards of other inputs or settings: pass --overwrite, or choose another place"
             )
-    with _exclusive(work, prefix):
+    with exclusive(work / "lock", f"another job is writing the shards {prefix}: wait for it, or stop it"):
         if any(task.saved_state() for task in tasks):
             note(f"going on with the unfinished shards {prefix}")
         if executor:
@@ -92,19 +90,6 @@ def _holds(prefix: Path, job: str) -> bool:
         manifest = Manifest.load(prefix)
         return manifest is not None and manifest.job == job and manifest.is_whole(prefix)
     return False
-
-
-@contextmanager
-def _exclusive(work: Path, prefix: Path) -> Iterator[None]:
-    work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(f"another job is writing the shards {prefix}: wait for it, or stop it") from error
-        except OSError:  # some cluster file systems have no locks
-            pass
-        yield
 
 
 def _run_here(tasks: list[Task], encoder: Encoder, workers: int) -> None:
@@ -130,8 +115,7 @@ def _run_here(tasks: list[Task], encoder: Encoder, workers: int) -> None:
 
 def _run_elsewhere(tasks: list[Task], tokenizer: Path, workers: int | None, number: int) -> None:
     task = tasks[number]
-    with _exclusive(beside(task.folder, ".lock"), task.folder):  # a cluster's jobs outlive the command that sent them
-        deque(task.run(best_encoder(Vocabulary(tokenizer), task.framing), workers or 1), maxlen=0)
+    deque(task.run(best_encoder(Vocabulary(tokenizer), task.framing), workers or 1), maxlen=0)
 
 
 def _publish(tasks: list[Task], manifest: Manifest, prefix: Path) -> None:

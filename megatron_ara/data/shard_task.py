@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron_ara._shards import Tokens, append_tokens, write_index
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import digest, read_json, write_json
+from megatron_ara.common.files import digest, exclusive, read_json, write_json
 from megatron_ara.corpus.executors import ordered_map
 from megatron_ara.corpus.formats import BLOCK_BYTES, BadRecord, Block
 from megatron_ara.corpus.reader import Corpus, Tally
@@ -79,6 +79,11 @@ class Task:
 
     def run(self, encoder: Encoder, workers: int) -> Iterator[int]:
         """Do what is left, yielding the bytes of input as they are dealt with."""
+        busy = f"an earlier job is still writing {self.folder}: wait for it, or cancel it"
+        with exclusive(beside(self.folder, ".lock"), busy):  # a cluster's jobs outlive the command that sent them
+            yield from self._go_on(encoder, workers)
+
+    def _go_on(self, encoder: Encoder, workers: int) -> Iterator[int]:
         state = self._cut_back()
         yield sum(file.stat().st_size for file in self.files[: state.file])
         if state.done:

@@ -1,0 +1,166 @@
+#include "shards/worker.h"
+
+namespace shards {
+namespace {
+
+constexpr size_t kWindow = 2048;  // bytes that are searched for chunks at once
+constexpr size_t kBatch = 256;    // chunks that are looked up together
+
+// The first space from `at` on that follows something other than ASCII white space; or `end`.
+const char* next_gap(const char* at, const char* end) {
+  while (at != end && !(*at == ' ' && uint8_t(at[-1]) > ' ')) ++at;
+  return at;
+}
+
+// Lists the offsets from 1 to `size` - 1 at which next_gap would stop, and returns their number.
+size_t find_gaps(const char* text, size_t size, uint32_t* gaps) {
+  size_t count = 0;
+  for (size_t done = 1; done < size; done += 64) {
+    uint64_t found = bits64(text + done, [](Bytes b) { return b == ' '; }) &
+                     bits64(text + done - 1, [](Bytes b) { return b > ' '; });
+    if (size - done < 64) found &= (uint64_t{1} << (size - done)) - 1;
+    // Eight at a time whatever their number: a loop that ends with the bits is mispredicted once in every 64 bytes.
+    do {
+      for (int i = 0; i < 8; ++i) {
+        gaps[count] = uint32_t(done + __builtin_ctzll(found | uint64_t{1} << 63));
+        count += found != 0;
+        found &= found - 1;
+      }
+    } while (found);
+  }
+  return count;
+}
+
+}  // namespace
+
+Worker::Worker(const Rules& rules, const Bpe& bpe)
+    : rules_(rules), splitter_(rules, bpe, *this), words_(bpe, cache_), chunks_(kBatch + kWindow / 2 + 1) {}
+
+Tokens Worker::encode(const std::vector<std::string_view>& documents, const std::shared_ptr<Cache>& cache) {
+  cache_.use(cache);
+  out_.shrink(0);
+  starts_.clear();
+  for (std::string_view document : documents) {
+    for (const char* at = document.data(); at != document.data() + document.size();) {
+      at = gather(document, at);
+      if (gathered_ >= kBatch) flush();
+    }
+  }
+  flush();
+  start_document();  // ends the last
+
+  Tokens tokens(rules_.id_bytes);
+  tokens.bytes.reserve(out_.size() * rules_.id_bytes);
+  for (size_t i = 1; i < starts_.size(); ++i)
+    tokens.add_document(out_.data() + starts_[i - 1], starts_[i] - starts_[i - 1]);
+  return tokens;
+}
+
+void Worker::start_document() {
+  if (rules_.eos && !starts_.empty()) out_.push(*rules_.eos);
+  starts_.push_back(out_.size());
+  if (rules_.bos) out_.push(*rules_.bos);
+}
+
+// Takes the chunks that start in the kWindow bytes from `begin`, and returns where the last ends: always a safe cut.
+const char* Worker::gather(std::string_view document, const char* begin) {
+  uint32_t edges[kWindow / 2 + 2];
+  const char* end = document.data() + document.size();
+  size_t size = std::min<size_t>(kWindow, end - begin), count = 1 + find_gaps(begin, size, edges + 1);
+  const char* stop = next_gap(begin + size, end);
+  while (stop != end && !splitter_.can_cut_after({begin, size_t(stop - begin)})) stop = next_gap(stop + 1, end);
+  Role role = begin == document.data() ? kFirstChunk : kChunk;
+  if (stop - begin > ptrdiff_t{2 * kWindow}) {
+    encode_long({begin, size_t(stop - begin)}, role);
+    return stop;
+  }
+  edges[0] = 0;
+  edges[count] = uint32_t(stop - begin);
+  const Cache& cache = *cache_;
+  Chunk* chunk = chunks_.data() + gathered_;
+  for (size_t i = 0; i < count; ++i, ++chunk, role = kChunk) {
+    chunk->begin = begin + edges[i];
+    chunk->size = edges[i + 1] - edges[i];
+    chunk->role = role;
+    cache.prefetch(chunk->hash = Cache::hash(chunk->text()));
+  }
+  gathered_ += count;
+  return stop;
+}
+
+void Worker::flush() {
+  const Cache& cache = *cache_;
+  Chunk *chunks = chunks_.data(), *end = chunks + gathered_;
+  for (Chunk* chunk = chunks; chunk != end; ++chunk) chunk->entry = cache.guess(chunk->hash);
+  for (Chunk* chunk = chunks; chunk != end; ++chunk) {
+    chunk->entry = cache.find(chunk->text(), chunk->hash, chunk->role, chunk->entry);
+    if (!chunk->entry) chunk += split_new_chunk(chunk - chunks);
+  }
+  words_.resolve();
+
+  size_t word = 0;
+  for (const Chunk* chunk = chunks; chunk != end; ++chunk) {
+    if (chunk->role == kFirstChunk) start_document();
+    if (chunk->entry) {
+      Cache::append(chunk->entry, out_);
+      continue;
+    }
+    size_t start = out_.size();
+    words_.append(word, chunk->words_end, out_);
+    word = chunk->words_end;
+    if (chunk->cache_as) cache_.add(chunk->text(), chunk->hash, chunk->cache_as, out_.data() + start, out_.size() - start);
+  }
+  words_.clear();
+  gathered_ = 0;
+}
+
+// Returns how many of the following chunks had to be joined to it. Only a chunk that can be cut from what follows is
+// cached, so one that is found there needs no check.
+size_t Worker::split_new_chunk(size_t number) {
+  Chunk& chunk = chunks_[number];
+  bool can_cut = splitter_.can_cut_after(chunk.text());
+  chunk.cache_as = can_cut ? chunk.role : 0;
+  size_t next = number + 1;
+  for (; !can_cut && next != gathered_ && chunks_[next].role == kChunk; ++next) {
+    chunk.size += chunks_[next].size;
+    can_cut = splitter_.can_cut_after(chunk.text());
+  }
+  in_hand_ = &chunk;
+  splitter_.split(chunk.text(), chunk.role == kFirstChunk);
+  for (size_t i = number; i != next; ++i) {
+    chunks_[i].entry = nullptr;
+    chunks_[i].words_end = uint32_t(words_.size());
+    if (i != number) chunks_[i].cache_as = 0;
+  }
+  return next - number - 1;
+}
+
+// Text with few places to cut, such as Chinese or Base64, goes through the steps whole, in bounded memory.
+void Worker::encode_long(std::string_view text, Role role) {
+  flush();
+  if (role == kFirstChunk) start_document();
+  in_hand_ = nullptr;
+  splitter_.split(text, role == kFirstChunk);
+  drain_words();
+}
+
+void Worker::drain_words() {
+  words_.resolve();
+  words_.append(0, words_.size(), out_);
+  words_.clear();
+}
+
+void Worker::on_word(std::string_view word) {
+  // Many chunks are one word, and one entry then serves as both.
+  bool is_chunk = in_hand_ && in_hand_->cache_as && word.data() == in_hand_->begin && word.size() == in_hand_->size;
+  if (is_chunk) in_hand_->cache_as |= kWord;
+  words_.add(word, !is_chunk);
+  if (!in_hand_ && words_.size() >= kBatch) drain_words();
+}
+
+void Worker::on_id(uint32_t id) {
+  words_.add_id(id);
+  if (!in_hand_ && words_.size() >= kBatch) drain_words();
+}
+
+}  // namespace shards
