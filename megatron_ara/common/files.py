@@ -79,7 +79,7 @@ def digest(value: object) -> str:
 def file_hash(path: Path) -> str:
     """Fast enough for terabytes; it finds damage and change, not forgery."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def differences(then: Any, now: Any, name: str = "") -> list[str]:

@@ -12,6 +12,11 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest, read_json, write_bytes, write_json
 from megatron_ara.common.hub import model_folder
 
+# Beside a Qwen2 config, transformers 5 ignores tokenizer_class and rebuilds Qwen's rules, unless there is an auto_map.
+# It then takes the generic class without running the module, which serves only those who pass trust_remote_code.
+_GENERIC_CLASS = {"AutoTokenizer": [None, "tokenization_generic.GenericTokenizer"]}
+_GENERIC_MODULE = b"from transformers import PreTrainedTokenizerFast\n\n\nclass GenericTokenizer(PreTrainedTokenizerFast):\n    pass\n"
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -78,6 +83,14 @@ class Vocabulary:
         # transformers' model-specific classes rebuild the pre-tokenizer and these flags rebuild the post-processor.
         rebuilding = ("auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "vocab_size")
         settings = {key: value for key, value in self.settings.items() if key not in rebuilding}
+        if self._is_qwen2():
+            settings["auto_map"] = _GENERIC_CLASS
+            write_bytes(out / "tokenization_generic.py", _GENERIC_MODULE)
         write_json(out / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
         for template in self.folder.glob("*.jinja"):
             shutil.copyfile(template, out / template.name)
+
+    def _is_qwen2(self) -> bool:
+        config = self.folder / "config.json"
+        family = read_json(config).get("model_type") if config.is_file() else None
+        return family == "qwen2" or self.settings.get("auto_map") == _GENERIC_CLASS

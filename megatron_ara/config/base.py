@@ -45,6 +45,11 @@ Size = Annotated[int, BeforeValidator(partial(_scaled, 1024)), Field(gt=0)]
 """A length or a vocabulary size: 8K is 8,192."""
 
 
+def listed(given: Any) -> Any:
+    """One value stands for a list of one."""
+    return given if isinstance(given, list | tuple) else [given]
+
+
 def anchored(path: Path, info: ValidationInfo) -> Path:
     """Make a path absolute. The context maps an override's values, and "" for the rest, to their folder."""
     folders: dict[str, Path] = info.context or {}

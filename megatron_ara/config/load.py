@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from megatron_ara.common.errors import UserError, suggest
 from megatron_ara.config.recipe import Recipe
@@ -15,9 +15,14 @@ MAX_DEPTH = 16
 MAX_VALUES = 100_000  # after aliases are expanded
 
 Key = tuple[str, ...]
+S = TypeVar("S", bound=BaseModel)
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    return load_yaml(Recipe, path, overrides)
+
+
+def load_yaml(schema: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
     """Paths in the file are relative to it; those in a `key.path=value` override, to the working folder."""
     if not path.is_file():
         raise UserError(f"the recipe {path} is not a file")
@@ -33,7 +38,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         origins = {known: origin for known, origin in origins.items() if known[: len(key)] != key} | {key: override}
         folders |= {str(Path(text)): Path.cwd() for text in _strings(value) if text}
     try:
-        return Recipe.model_validate(values, context=folders)
+        return schema.model_validate(values, context=folders)
     except ValidationError as error:
         raise UserError(_explain(error, origins)) from error
 

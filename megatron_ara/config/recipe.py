@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from megatron_ara.common.errors import suggest
-from megatron_ara.config.base import RecipePath, Section, anchored
+from megatron_ara.config.base import RecipePath, Section, anchored, listed
 from megatron_ara.config.clean import Clean
 from megatron_ara.config.embeddings import Embeddings
 from megatron_ara.config.evaluation import Evaluation
@@ -24,13 +24,9 @@ def _model_name(model: str, info: ValidationInfo) -> str:
     return str(folder) if folder.is_dir() or model.startswith((".", "/", "~")) or model.count("/") > 1 else model
 
 
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
-
-
 CorpusPaths = Annotated[
     tuple[Annotated[str, Field(min_length=1), AfterValidator(_corpus_path)], ...],
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     Field(min_length=1),
 ]
 
@@ -42,7 +38,7 @@ class Source(Section):
     text_key: str = "text"
     encoding: str = "utf-8"
     text_unit: Literal["line", "paragraph", "file"] = "line"  # what a document is in a .txt file
-    max_bad: float = Field(0.01, ge=0, le=1)
+    max_bad: float = Field(default=0.01, ge=0, le=1)
 
 
 class Logging(Section):
@@ -54,9 +50,9 @@ class Recipe(Section):
     out: RecipePath
     base_model: Annotated[str, Field(min_length=1), AfterValidator(_model_name)]
     random_weights: bool = False  # take only the base's config and tokenizer
-    seed: int = Field(1234, ge=0, lt=1 << 32)
+    seed: int = Field(default=1234, ge=0, lt=1 << 32)
     sources: dict[Name, Source] = Field(min_length=1)
-    held_out: float | None = Field(None, ge=0, le=0.5)  # share of the documents; by the corpus's size if absent
+    held_out: float | None = Field(default=None, ge=0, le=0.5)  # share of the documents; by the corpus's size if absent
     clean: Clean | None = None
     tokenizer: Extension | None = None
     embeddings: Embeddings | None = None
@@ -65,8 +61,8 @@ class Recipe(Section):
     pretrain: Pretrain | None = None
     eval: Evaluation = Evaluation()
     logging: Logging = Logging()
-    time_limit_minutes: float | None = Field(None, gt=0)  # of one launch; then save and exit
-    hang_minutes: float = Field(20, gt=0)  # without progress, before a rank counts as hung
+    time_limit_minutes: float | None = Field(default=None, gt=0)  # of one launch; then save and exit
+    hang_minutes: float = Field(default=20, gt=0)  # without progress, before a rank counts as hung
 
     @model_validator(mode="before")
     @classmethod

@@ -28,13 +28,13 @@ Precision = Annotated[Literal["auto", "fp8", "bf16", "fp32"], BeforeValidator(la
 class Parallel(Section):
     """How one copy of the model is spread. The ranks that are left over are data parallel."""
 
-    tensor: int = Field(1, ge=1)
-    pipeline: int = Field(1, ge=1)
-    context: int = Field(1, ge=1)
-    interleave: int = Field(1, ge=1)  # virtual stages on each pipeline rank
+    tensor: int = Field(default=1, ge=1)
+    pipeline: int = Field(default=1, ge=1)
+    context: int = Field(default=1, ge=1)
+    interleave: int = Field(default=1, ge=1)  # virtual stages on each pipeline rank
     sequence: bool = True  # split the norms' tokens between tensor ranks
-    micro_batch: int = Field(1, ge=1)  # sequences in one forward pass
-    recompute: int = Field(0, ge=0)  # layers of each pipeline stage that keep no activations
+    micro_batch: int = Field(default=1, ge=1)  # sequences in one forward pass
+    recompute: int = Field(default=0, ge=0)  # layers of each pipeline stage that keep no activations
 
     @property
     def model_ranks(self) -> int:
@@ -47,15 +47,15 @@ class Parallel(Section):
 class Optimizer(Section):
     """AdamW under a warm-up, stable, decay schedule."""
 
-    lr: float = Field(1e-4, ge=0)
-    embedding_lr: float | None = Field(None, ge=0)  # for the input and output matrices
-    min_lr: float = Field(0.0, ge=0)
-    warmup_steps: int | None = Field(None, ge=0)
+    lr: float = Field(default=1e-4, ge=0)
+    embedding_lr: float | None = Field(default=None, ge=0)  # for the input and output matrices
+    min_lr: float = Field(default=0.0, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
     decay: Literal["linear", "cosine"] = "linear"
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
-    eps: float = Field(1e-8, gt=0)
-    weight_decay: float = Field(0.1, ge=0)
-    clip_grad: float = Field(1.0, ge=0)
+    eps: float = Field(default=1e-8, gt=0)
+    weight_decay: float = Field(default=0.1, ge=0)
+    clip_grad: float = Field(default=1.0, ge=0)
 
     @model_validator(mode="after")
     def _floor_is_below_peak(self) -> Self:
@@ -66,7 +66,7 @@ class Optimizer(Section):
 
 class Checkpointing(Section):
     every_steps: Count = 500
-    keep: int = Field(2, ge=1)  # beside each stage's last
+    keep: int = Field(default=2, ge=1)  # beside each stage's last
 
 
 class Validation(Section):
@@ -75,9 +75,9 @@ class Validation(Section):
 
 
 class Spikes(Section):
-    deviations: float = Field(6.0, gt=0)  # a loss this far above the recent ones is skipped
-    patience: int = Field(8, ge=1)  # skipped steps in a row before a rollback
-    rollbacks: int = Field(3, ge=0)  # in one stage, before the run gives up
+    deviations: float = Field(default=6.0, gt=0)  # a loss this far above the recent ones is skipped
+    patience: int = Field(default=8, ge=1)  # skipped steps in a row before a rollback
+    rollbacks: int = Field(default=3, ge=0)  # in one stage, before the run gives up
 
 
 class Training(Section):
@@ -104,7 +104,7 @@ class Stage(Section):
     shares: Shares | None = None
     decay: bool = False
     train: Literal["all", "new_rows"] = "all"
-    rope_theta: float | None = Field(None, gt=0)  # from this stage on
+    rope_theta: float | None = Field(default=None, gt=0)  # from this stage on
     parallel: Parallel | None = None
 
     @model_validator(mode="after")

@@ -123,8 +123,8 @@ def _load(job: Job, phase: Phase, slots: list[Slot], optimizer: ShardedAdam, che
     """Master weights always come from unrounded values: the checkpoint's where it has them, or else the base's."""
     saved = TensorReader(checkpoint.folder) if checkpoint else None
     shares = {share.slot.parameter: share for share in optimizer.shares}
-    for share in shares.values():
-        share.master.zero_()  # padding rows are stored nowhere
+    for own in shares.values():
+        own.master.zero_()  # padding rows are stored nowhere
     unsaved = [slot for slot in slots if saved is None or slot.fused.key not in saved.shapes]
     if unsaved:
         base = open_weights(job.model, phase.architecture)

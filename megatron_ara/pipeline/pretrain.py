@@ -1,7 +1,6 @@
 """From the recipe's `pretrain` section to a job for the engine."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -73,7 +72,7 @@ def plan_pretraining(
 
 def remarks(phases: list[Phase], streams: Mapping[str, SourceStreams]) -> Iterator[str]:
     """What the user should know before training starts."""
-    planned: dict[str, float] = Counter()
+    planned: dict[str, float] = dict.fromkeys(streams, 0.0)
     for phase in phases:
         for name, weight in phase.data["weights"].items():
             planned[name] += weight * phase.steps * phase.data["batch_tokens"]

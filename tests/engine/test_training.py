@@ -36,9 +36,7 @@ def test_five_steps_match_transformers_with_adamw(tmp_path, monkeypatch, family,
         return drawn
 
     monkeypatch.setattr(NextToken, "draw", recording)
-    metrics = train(
-        write_recipe(tmp_path, base), tmp_path / "out", "pretrain.optimizer.embedding_lr=3e-3", only=None
-    )
+    metrics = train(write_recipe(tmp_path, base), tmp_path / "out", "pretrain.optimizer.embedding_lr=3e-3", only=None)
 
     network, groups = reference(base), []
     for name, parameter in network.named_parameters():
