@@ -1,5 +1,12 @@
 from numpy.typing import ArrayLike
 
+class Words:
+    """Counts runs of `letters`, and runs of `signs` after up to three of `punctuation`, with any space before them."""
+
+    def __init__(self, letters: str, signs: str, punctuation: str, longest: int) -> None: ...
+    def add(self, text: str) -> None: ...
+    def counts(self) -> list[tuple[str, int]]: ...
+
 class Pairs:
     """The adjacent pairs of `symbols`, counted by `weights`. A negative symbol ends a word."""
 

@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "merges/words.h"
+
 namespace py = pybind11;
 
 namespace {
@@ -129,6 +131,11 @@ class Pairs {
 }  // namespace
 
 PYBIND11_MODULE(_merges, module) {
+  py::class_<merges::Words>(module, "Words")
+      .def(py::init<const std::u16string&, const std::u16string&, const std::u16string&, size_t>(), py::arg("letters"),
+           py::arg("signs"), py::arg("punctuation"), py::arg("longest"))
+      .def("add", &merges::Words::add, py::arg("text"))
+      .def("counts", &merges::Words::counts);
   py::class_<Pairs>(module, "Pairs")
       .def(py::init<const Array<int32_t>&, const Array<int64_t>&, int64_t>(), py::arg("symbols"), py::arg("weights"),
            py::arg("least"))

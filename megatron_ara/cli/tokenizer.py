@@ -4,15 +4,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import TypeAdapter
 
 from megatron_ara.cli.options import CorpusPaths, Encoding, MaxBad, TextKey, TextUnit
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
-from megatron_ara.config.base import Count
 from megatron_ara.config.tokenizer import Extension, Method
 
 commands = typer.Typer()
-_COUNT = TypeAdapter(Count)
 
 
 @commands.command("extend-tokenizer")
@@ -86,7 +83,8 @@ def fertility(
     from megatron_ara.tokenizer.fertility import compare
 
     corpora = {path: Corpus((path,), text_key, encoding, text_unit=text_unit, max_bad=max_bad) for path in corpus}
-    rows = compare(corpora, tokenizer, _COUNT.validate_python(sample_bytes), curve)
+    budget = Extension.model_validate({"sample_bytes": sample_bytes}).sample_bytes
+    rows = compare(corpora, tokenizer, budget, curve)
     if json:
         print_json({"fertility": rows})
         return

@@ -1,22 +1,21 @@
 """The recipe's `tokenizer:` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from megatron_ara.config.base import Count, Section, Size
 
 Method = Literal["continue", "merge", "morph"]
-SAMPLE_BYTES = 250_000_000
 
 
 class Extension(Section):
-    new_tokens: Size = 32_768
+    new_tokens: Annotated[Size, Field(le=2**20)] = 32_768
     method: Method = "continue"
     keep_pretokenizer: bool = False  # llama.cpp cannot follow a changed one
     multi_word: bool = False
     segmented: bool = False  # for morph: the text is already cut as Farasa cuts it, و+ال+كتاب
-    sample_bytes: Count = SAMPLE_BYTES
+    sample_bytes: Count = 250_000_000
 
     @model_validator(mode="after")
     def _options_fit_the_method(self) -> Self:

@@ -8,7 +8,10 @@ from tokenizers import Tokenizer
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.vocabulary import Vocabulary
-from megatron_ara.tokenizer.rules import SPACE, steps_of, without_prefix
+from megatron_ara.data.native_spec import steps_of
+from megatron_ara.tokenizer.rules import SPACE, without_prefix
+
+SEPARATOR = "\uffff"  # not a character, so in no word and no vocabulary
 
 # Byte-level BPE shows a printable byte as itself and the others as U+0100 onwards.
 _UNPRINTABLE = [byte for byte in range(256) if not (33 <= byte <= 126 or 161 <= byte <= 172 or byte >= 174)]
@@ -70,8 +73,11 @@ class Draft:
         return bytes.fromhex(fallback[1]) if fallback else token.replace(SPACE, " ").encode()
 
     def segmenter(self) -> Tokenizer:
-        """The tokenizer for words taken from inside a text: nothing is put before, around or in place of them."""
-        return from_spec(without_prefix(self.spec) | {"model": self.spec["model"] | {"dropout": None}})
+        """The tokenizer for words from inside a text, which puts nothing before them. SEPARATOR has the id `size`."""
+        model = self.spec["model"] | {"vocab": self.ids | {SEPARATOR: self.size}, "dropout": None}
+        tokenizer = from_spec(without_prefix(self.spec) | {"model": model})
+        tokenizer.add_special_tokens([SEPARATOR])
+        return tokenizer
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:

@@ -15,6 +15,7 @@ from megatron_ara.corpus.reader import Corpus
 from megatron_ara.tokenizer import continued, published, rules
 from megatron_ara.tokenizer.draft import Draft, from_spec
 from megatron_ara.tokenizer.sample import sample_texts
+from megatron_ara.tokenizer.script import ARABIC
 
 MANIFEST = "extension.json"
 FORMAT = 1
@@ -41,7 +42,7 @@ class Extended:
                 "llama.cpp cannot follow a changed pre-tokenizer; for GGUF, use --keep-pretokenizer."
             )
         faults = f"\nAs in the base, {' and '.join(self.unmended)}." if self.unmended else ""
-        return f"The pre-tokenizer is unchanged, as llama.cpp needs.{faults}"
+        return f"The pre-tokenizer is the base's, unchanged, as llama.cpp needs.{faults}"
 
 
 def extend_tokenizer(corpora: Sequence[Corpus], base: Vocabulary, out: Path, settings: Extension) -> Extended:
@@ -54,7 +55,7 @@ def extend_tokenizer(corpora: Sequence[Corpus], base: Vocabulary, out: Path, set
     sample = _Sample(corpora)
     _learn(draft, sample, size, settings)
     if draft.size < size:
-        raise UserError(_too_small(draft.size - base.size - added_bytes, added_bytes, sample.bytes, settings))
+        raise UserError(_too_small(draft.size - base.size, sample.bytes, settings))
     summary = Extended(
         settings.method,
         base.size,
@@ -78,14 +79,17 @@ class _Sample:
     bytes: int = 0  # of the longest reading
 
     def texts(self, budget: int) -> Iterator[str]:
-        read = 0
+        read, arabic = 0, False
         with progress("Reading the sample", budget) as advance:
             for text in sample_texts(self.corpora, budget):
                 size = len(text.encode())
                 read += size
+                arabic = arabic or bool(ARABIC.search(text))
                 advance(size)
                 yield text
         self.bytes = max(self.bytes, read)
+        if not arabic:
+            raise UserError(f"the {read:,} bytes of text hold no Arabic: check the corpus, its text key and encoding")
 
 
 def _mend_rules(draft: Draft, settings: Extension) -> list[str]:
@@ -127,13 +131,12 @@ def _learn(draft: Draft, sample: _Sample, size: int, settings: Extension) -> Non
         continued.learn_words(draft, continued.count_words(texts), size)
 
 
-def _too_small(learned: int, added_bytes: int, read: int, settings: Extension) -> str:
-    if not learned:
-        return f"the {read:,} bytes of text hold no Arabic to learn from: check the corpus, its text key and encoding"
+def _too_small(most: int, read: int, settings: Extension) -> str:
+    fewer = "fewer" if settings.multi_word else f"at most {most}"  # what phrases yield depends on the size
     more = "raise sample_bytes" if read > 0.99 * settings.sample_bytes else "give more Arabic text"
     return (
-        f"the {read:,} bytes of text yield only {learned + added_bytes:,} of the {settings.new_tokens:,} new tokens: "
-        f"ask for at most {learned + added_bytes}, or {more}"
+        f"the {read:,} bytes of text yield only {most:,} of the {settings.new_tokens:,} new tokens: "
+        f"ask for {fewer}, or {more}"
     )
 
 

@@ -5,26 +5,27 @@ from collections import Counter
 from collections.abc import Iterable
 
 import orjson
-from tokenizers import models, pre_tokenizers, trainers
+from tokenizers import Regex, pre_tokenizers, trainers
 
 from megatron_ara.common.errors import import_extra
 from megatron_ara.common.progress import progress
 from megatron_ara.tokenizer.continued import LEAST_COUNT, LONGEST_WORD
 from megatron_ara.tokenizer.draft import Draft, merge_parts
+from megatron_ara.tokenizer.rules import from_rules, without_prefix
 from megatron_ara.tokenizer.script import WORD
 
+# SentencePiece encodes whole texts, but trains on pieces cut at spaces, digits and punctuation.
+_SENTENCEPIECE_WORD = r"▁?[\p{L}\p{M}]+|▁?[^\p{L}\p{M}\p{N}\s▁]+"
 _MARKS_AND_TATWEEL = re.compile("[\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06dc\u06df-\u06e8\u06ea-\u06ed]")
 
 
 def merge_trained_apart(draft: Draft, texts: Iterable[str], size: int) -> None:
     """Train a second BPE under the base's rules, and append its tokens and merges in their order."""
-    donor = draft.segmenter()
-    donor.model = models.BPE()
-    if not draft.byte_level:  # SentencePiece trains on words, though it encodes whole texts
-        donor.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Metaspace(prepend_scheme="never"), pre_tokenizers.Digits(individual_digits=True)]
-        )
-        texts = (line for text in texts for line in text.splitlines())
+    donor = from_rules(without_prefix(draft.spec))
+    if not draft.byte_level:
+        words = pre_tokenizers.Split(Regex(_SENTENCEPIECE_WORD), "removed", invert=True)
+        metaspace = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+        donor.pre_tokenizer = pre_tokenizers.Sequence([metaspace, words])
     # At worst the donor learns all of the base again, so `size` tokens always hold enough new ones.
     trainer = trainers.BpeTrainer(vocab_size=size, min_frequency=LEAST_COUNT, show_progress=False)
     donor.train_from_iterator(texts, trainer)

@@ -6,6 +6,7 @@ import orjson
 from tokenizers import Tokenizer
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.data.native_spec import GPT2_PATTERN, steps_of
 from megatron_ara.tokenizer.script import PHRASE, WORD
 
 Step = dict[str, Any]
@@ -17,7 +18,6 @@ HALVES = "a digit rule cuts letters in half"
 SPACES = "no token can span words"
 PREFIXES = "a space is put after every added token"
 
-GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_LEAD = r"[^\r\n\p{L}\p{N}]?"
 # After ByteLevel, six second bytes show as numerals. Ø to Û are the first bytes of U+0600 to U+06FF.
 _DIGIT = "[0-9²³¹¼½¾]"
@@ -25,14 +25,9 @@ _BETWEEN_DIGITS = "(?:[ØÙÚÛ][²³¹¼½¾]|[^0-9²³¹¼½¾])+"
 _PROBES = {MARKS: "كَتَبَ", HALVES: "س", SPACES: "في كل"}
 
 
-def steps_of(component: Step | None) -> list[Step]:
-    """A normaliser, pre-tokenizer or decoder as a flat list."""
-    if not component:
-        return []
-    if component["type"] != "Sequence":
-        return [component]
-    [inner] = (value for value in component.values() if isinstance(value, list))
-    return [step for part in inner for step in steps_of(part)]
+def from_rules(rules: dict[str, Step | None]) -> Tokenizer:
+    """A tokenizer with this normaliser and pre-tokenizer, and no tokens."""
+    return Tokenizer.from_buffer(orjson.dumps(rules | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
 
 
 def sequence(steps: list[Step]) -> Step | None:
@@ -101,7 +96,4 @@ def _split(pattern: str) -> Step:
 
 
 def _cuts(steps: list[Step], text: str) -> bool:
-    if not steps:
-        return False
-    spec = {"pre_tokenizer": sequence(steps), "model": {"type": "BPE", "vocab": {}, "merges": []}}
-    return len(Tokenizer.from_str(orjson.dumps(spec).decode()).pre_tokenizer.pre_tokenize_str(text)) > 1
+    return bool(steps) and len(from_rules({"pre_tokenizer": sequence(steps)}).pre_tokenizer.pre_tokenize_str(text)) > 1

@@ -30,7 +30,7 @@ _COMMON = [
     "عام ٢٠٢٤",
     "۱۲۳",
     "2024",
-    "colspan",
+    "inshallah",
     "(نعم)",
     "لماذا؟",
 ]
@@ -51,6 +51,16 @@ def arabic_documents(count=300, seed=0):
         return prefix + draw.choice(_STEMS.split()) + suffix + draw.choice([""] * 9 + ["،"])
 
     return [" ".join(word() for _ in range(draw.randint(5, 40))) + "." for _ in range(count)]
+
+
+def write_corpus(file, texts):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), encoding="utf-8")
+    return file
+
+
+def ids_of(vocabulary, text):
+    return vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def build_base(kind, folder):
