@@ -16,7 +16,7 @@ _WECHSEL_KEYS = ("dictionary", "english_vectors", "arabic_vectors", "weighting",
 
 class Embeddings(Section):
     method: Method = "fit"
-    tokens: Count = 200_000  # the most Arabic tokens that `fit` passes through the model
+    tokens: Count = 100_000  # the most Arabic tokens that `fit` passes through the model
 
     dictionary: RecipePath | None = None  # English and Arabic, a pair a line
     english_vectors: Vectors | None = None  # trained on the corpus if absent

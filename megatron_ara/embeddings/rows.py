@@ -35,7 +35,7 @@ def blended_rows(old: torch.Tensor, blends: Sequence[Blend]) -> torch.Tensor:
     return rows.view(len(blends), *old.shape[1:])
 
 
-def random_rows(old: torch.Tensor, count: int, deviation: float, generator: torch.Generator) -> torch.Tensor:
+def random_rows(old: torch.Tensor, count: int, deviation: float) -> torch.Tensor:
     """Rows as an untrained model has them: normal weights, a zero bias."""
     rows = old.new_zeros(count, *old.shape[1:])
-    return rows if old.ndim == 1 else rows.normal_(0, deviation, generator=generator)
+    return rows if old.ndim == 1 else rows.normal_(0, deviation)

@@ -1,0 +1,38 @@
+"""A bilingual dictionary, as WECHSEL, MUSE and spreadsheets write one."""
+
+import csv
+import re
+from itertools import dropwhile
+from pathlib import Path
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.tokenizer.script import BLOCKS
+
+_ARABIC = re.compile(f"[{BLOCKS}]")
+_SEPARATORS = "\t,;| "
+
+
+def read_dictionary(file: Path) -> list[tuple[str, str]]:
+    """(English, Arabic) pairs from two columns in either order. Titles, headers and empty rows are passed over."""
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+        tables = [_two_cell_rows(lines, separator) for separator in _SEPARATORS]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise UserError(f"cannot read the dictionary {file}, which must be UTF-8 text: {error}") from error
+    readings = [pairs for rows in tables for pairs in (rows, [(second, first) for first, second in rows])]
+    best = max(readings, key=lambda pairs: sum(map(_is_translation, pairs)))
+    pairs = list(dropwhile(lambda pair: not _is_translation(pair), best))
+    if 2 * len(pairs) <= sum(bool(_ARABIC.search(line)) for line in lines):
+        raise UserError(f"{file} is not a dictionary: each line needs an English word, a tab and an Arabic word")
+    return pairs
+
+
+def _two_cell_rows(lines: list[str], separator: str) -> list[tuple[str, str]]:
+    # A line at a time, so that a stray quotation mark cannot swallow the lines after it.
+    cells = (next(csv.reader([line], delimiter=separator)) for line in lines)
+    rows = ([cell.strip() for cell in row if cell.strip()] for row in cells)
+    return [(row[0], row[1]) for row in rows if len(row) == 2]
+
+
+def _is_translation(pair: tuple[str, str]) -> bool:
+    return not _ARABIC.search(pair[0]) and bool(_ARABIC.search(pair[1]))

@@ -1,0 +1,64 @@
+"""What a corpus and a token's spelling say about each new token, with no model run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import normalize
+
+from megatron_ara.embeddings.rows import blended_rows, even_blend
+
+RANK = 128  # of each of the three groups of features
+LEAST_COUNT = 5  # an old token that is rarer than this is no context
+SCALAR_WEIGHT = 0.3  # of the log frequency and of the constant, beside a group's 1
+
+
+class Bigrams:
+    """Which token follows which in `windows`, a matrix of ids below `size`."""
+
+    def __init__(self, windows: torch.Tensor, size: int) -> None:
+        self.size = size
+        self._pairs = (windows[:, :-1] * size + windows[:, 1:]).flatten().sort().values
+        self.counts = torch.bincount(self._pairs // size, minlength=size)
+        self._starts = self.counts.cumsum(0) - self.counts
+
+    def followers(self, ids: torch.Tensor, draws: int) -> torch.Tensor:
+        """`draws` random successors of each id; they mean nothing for an id whose count is 0."""
+        places = self._starts[ids, None] + (torch.rand(len(ids), draws) * self.counts[ids, None]).long()
+        return self._pairs[places.clamp(max=len(self._pairs) - 1)] % self.size
+
+    def contexts(self, old_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each new token, unit vectors for what follows it and for what precedes it: an SVD of smoothed PMI."""
+        pairs, seen = self._pairs.unique_consecutive(return_counts=True)
+        ends = torch.stack([pairs // self.size, pairs % self.size])
+        expected = self.counts[ends].prod(0) / len(self._pairs)
+        active = self.counts >= LEAST_COUNT
+        active[old_tokens:] = True
+        kept, side = active[ends].all(0), int(active.sum())
+        places, association = (active.cumsum(0) - 1)[ends[:, kept]], (seen / (expected + 1)).log1p()[kept]
+        with torch.sparse.check_sparse_tensor_invariants():
+            matrix = torch.sparse_coo_tensor(places, association, (side, side)).coalesce()
+        left, strengths, right = torch.svd_lowrank(matrix, q=min(RANK * 3 // 2, side))
+        new = slice(old_tokens - self.size, None)
+        return normalize(left[new] * strengths, eps=1e-3), normalize(right[new] * strengths, eps=1e-3)
+
+
+def token_features(
+    old: torch.Tensor, pieces: Sequence[Sequence[int]], bigrams: Bigrams, shares: torch.Tensor
+) -> torch.Tensor:
+    """A row of features for each new token: spelling, contexts on both sides, log frequency and a constant."""
+    parts = (slice(None), slice(0, 1), slice(1, 2), slice(-1, None))
+    spelling = torch.cat([blended_rows(old, [even_blend(ids[part]) for ids in pieces]) for part in parts], 1)
+    # Between tokens and occurrences: frequent tokens get more of the features, but not all.
+    weights = normalize(shares.sqrt(), p=1, dim=0)
+    groups = [_principal(group.float(), weights) for group in (spelling, *bigrams.contexts(len(old)))]
+    scalars = [_principal(shares.log()[:, None], weights), torch.ones(len(pieces), 1)]
+    return torch.cat([*groups, SCALAR_WEIGHT * torch.cat(scalars, 1)], 1)
+
+
+def _principal(group: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The leading components, half whitened, with a mean square length of 1."""
+    centred = group - weights @ group
+    _, strengths, axes = torch.svd_lowrank(centred * weights.sqrt()[:, None], q=min(RANK * 3 // 2, *group.shape))
+    rank = min(RANK, int((strengths > max(1e-3 * float(strengths[0]), 1e-5)).sum()))
+    components = centred @ axes[:, :rank] / strengths[:rank].sqrt()
+    return components / (weights @ components.square().sum(1)).sqrt()

@@ -1,0 +1,201 @@
+"""The default initialiser: one linear map from token features to rows, fitted through the frozen model.
+
+A few thousand tokens cannot train each row, but they can train a map that all rows share, and the features
+bring in what a far larger sample knows about each token.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import note, progress
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.corpus.reader import Corpus
+from megatron_ara.embeddings.features import Bigrams, token_features
+from megatron_ara.embeddings.frozen import FrozenModel
+from megatron_ara.embeddings.matrices import Matrices
+from megatron_ara.tokenizer.sample import sample_texts
+from megatron_ara.tokenizer.script import BLOCKS
+
+SAMPLE_BYTES_PER_TOKEN = 2500  # of Arabic, for each new token
+LEAST_TOKENS = 256
+WINDOW = 256
+WINDOWS_A_STEP = 2
+MOST_PASSES = 2
+STEP_SIZE = 0.02  # in standard deviations of the old rows, for a run of REFERENCE_STEPS
+REFERENCE_STEPS = 60
+WARM_UP_STEPS = 4
+FOLLOWERS = 64  # drawn for each soft target
+SOFT_SHARE = 0.6  # of the target, after a token that was counted far more often than FOLLOWERS
+GUARD_WEIGHT = 2.0
+GUARD_STATES = (1024, 8192)  # the fewest and the most; an eighth of the budget between them
+GUARD_STATES_A_STEP = 256
+CALIBRATION_WINDOWS = 4
+CALIBRATION_ROUNDS = 6
+_ARABIC = re.compile(f"[{BLOCKS}]+")
+
+Rows = dict[str, torch.Tensor]
+
+
+class Fitted(NamedTuple):
+    rows: Rows
+    covered: int
+    trained_tokens: int
+
+
+@torch.no_grad()
+def fit_rows(
+    arabic: Sequence[Corpus],
+    other: Sequence[Corpus],
+    matrices: Matrices,
+    vocabulary: Vocabulary,
+    pieces: Sequence[Sequence[int]],
+    start_rows: Rows,
+    budget: int,
+    seed: int,
+) -> Fitted:
+    """Improve `start_rows` on at most `budget` tokens of `arabic`, and keep new tokens out of `other` text."""
+    _require_decoder(matrices.folder, matrices.config.get("architectures") or [])
+    if not arabic:
+        raise UserError("fit needs an Arabic CORPUS: give one, or use method pieces")
+    guard_size = min(max(budget // 8, GUARD_STATES[0]), GUARD_STATES[1])
+    guard_texts = list(sample_texts(other, 1_000_000, seed))
+    windows = _windows(sample_texts(arabic, SAMPLE_BYTES_PER_TOKEN * max(len(pieces), 1024), seed), vocabulary)
+    counts = torch.bincount(windows.flatten(), minlength=vocabulary.size)[matrices.tokens :]
+    if windows.numel() < LEAST_TOKENS or counts.sum() < 0.01 * windows.numel():
+        raise UserError(
+            f"fit found {int(counts.sum()):,} new tokens among {windows.numel():,} in the Arabic corpus: "
+            "give it more Arabic text, or use method pieces"
+        )
+    shares = (counts + 0.2) / windows.numel()
+    batches, unseen = _split(windows, budget)
+    bigrams = Bigrams(unseen, vocabulary.size)
+    features = token_features(matrices["input"], pieces, bigrams, shares)
+
+    model = FrozenModel(matrices.folder, matrices.tokens, start_rows)
+    start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    guard = _guard_states(model, guard_texts, vocabulary, start, guard_size)
+    rows = {role: new.to(model.device, torch.float32) for role, new in start_rows.items()}
+    states = model.states(_inputs(unseen[:CALIBRATION_WINDOWS], start))
+    rows[model.head_role] = rows[model.head_role] + calibration(model, states, guard, shares.to(model.device))
+    scales = {role: _deviation(matrices[role]) for role in rows if role != "bias"}
+    rows = _train(model, rows, scales, features.to(model.device), batches, bigrams, guard, start)
+    if not all(new.isfinite().all() for new in rows.values()):
+        raise UserError(f"{matrices.folder} gives values that are not finite: check its weights, or use method pieces")
+    return Fitted(rows, int(counts.count_nonzero()), sum(batch.numel() for batch in batches))
+
+
+def calibration(model: FrozenModel, arabic: torch.Tensor, other: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """A shift of the head's new rows that makes each token's mean probability on `arabic` states its share.
+
+    It runs along a direction that reads about 1 on those states and 0 on `other`: a bias that only Arabic sees.
+    """
+    both = torch.cat([arabic, other]).float()
+    gram = (both.T @ both).double()
+    gram.diagonal().add_(1e-3 * gram.diagonal().mean())
+    direction = torch.linalg.solve(gram, arabic.double().sum(0)).float()
+    logits, old, reach = model.new_logits(arabic), model.old_partition(arabic), arabic.float() @ direction
+    shifts = torch.zeros_like(shares)
+    for _ in range(CALIBRATION_ROUNDS):
+        shifted = torch.addr(logits, reach, shifts)
+        shifted -= torch.logaddexp(old, shifted.logsumexp(1))[:, None]
+        shifts += shares.log() - shifted.logsumexp(0) + math.log(len(arabic))
+    return shifts.outer(direction)
+
+
+def _train(
+    model: FrozenModel,
+    start_rows: Rows,
+    scales: Mapping[str, float],
+    features: torch.Tensor,
+    batches: Sequence[torch.Tensor],
+    bigrams: Bigrams,
+    guard: torch.Tensor,
+    start: int,
+) -> Rows:
+    """Muon, because hidden states lean so far one way that plain gradients point almost nowhere else."""
+    width, steps = guard.shape[1], len(batches)
+    maps = {role: features.new_zeros(features.shape[1], width) for role in scales}
+    peak = STEP_SIZE * math.sqrt(min(width, width**2 / features.shape[1])) * (REFERENCE_STEPS / max(steps, 30)) ** 0.25
+    optimiser = torch.optim.Muon(maps.values(), weight_decay=0, momentum=0.9, ns_steps=6)
+    guard_partition = model.old_partition(guard)
+
+    def current() -> Rows:
+        return start_rows | {role: start_rows[role].addmm(features, maps[role], alpha=scales[role]) for role in maps}
+
+    with progress("Fitting the new rows", steps) as advance:
+        for step, batch in enumerate(batches):
+            model.set_rows(current())
+            ids = _inputs(batch, start)
+            gradients = model.gradients(ids, *_soft_targets(ids.flatten(), batch.flatten(), bigrams))
+            drawn = torch.randint(len(guard), (GUARD_STATES_A_STEP,))
+            gradients[model.head_role] += GUARD_WEIGHT * model.leak_gradient(guard[drawn], guard_partition[drawn])
+            for role, shared in maps.items():
+                shared.grad = features.T @ gradients[role]
+            optimiser.param_groups[0]["lr"] = peak * min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps)
+            optimiser.step()
+            advance(1)
+    return current()
+
+
+def _soft_targets(ids: torch.Tensor, truth: torch.Tensor, bigrams: Bigrams) -> tuple[torch.Tensor, torch.Tensor]:
+    """The true next token, and others that follow the same token in the sample: less noise for the same pass."""
+    counts = bigrams.counts[ids, None]
+    soft = SOFT_SHARE * counts / (counts + FOLLOWERS)
+    targets = torch.cat([truth[:, None], bigrams.followers(ids, FOLLOWERS)], 1)
+    return targets, torch.cat([1 - soft, (soft / FOLLOWERS).expand(-1, FOLLOWERS)], 1)
+
+
+def _split(windows: torch.Tensor, budget: int) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Batches to train on, and the other windows. Features counted on the training text would give its answers away."""
+    wanted = max(budget // windows.shape[1], 1)
+    held = min(wanted, len(windows) // 2)
+    order = torch.cat([torch.randperm(held) for _ in range(MOST_PASSES)])[:wanted]
+    return list(windows[order].split(WINDOWS_A_STEP)), windows[held:]
+
+
+def _guard_states(model: FrozenModel, texts: list[str], vocabulary: Vocabulary, start: int, size: int) -> torch.Tensor:
+    """Hidden states on text without Arabic. It holds no new token, so they stay the same while the rows move."""
+
+    def windows_of(texts: Iterable[str]) -> torch.Tensor:
+        windows = _windows((_ARABIC.sub("", text) for text in texts), vocabulary, WINDOW // 2)
+        return windows[: size // windows.shape[1]]
+
+    windows = windows_of(texts)
+    if windows.numel() < GUARD_STATES[0]:
+        note("With little or no English text given, the model writes its own")
+        windows = windows_of(texts + vocabulary.tokenizer.decode_batch(model.write(start, size // 64, 64)))
+    return torch.cat([model.states(_inputs(batch, start)) for batch in windows.split(4)])
+
+
+def _windows(texts: Iterable[str], vocabulary: Vocabulary, longest: int = WINDOW) -> torch.Tensor:
+    """The documents end to end, cut into rows, shuffled. Little text gives short rows, so that there are several."""
+    between = [vocabulary.eos] if vocabulary.bos is None else [vocabulary.eos, vocabulary.bos]
+    parts, texts = [torch.tensor([], dtype=torch.long)], iter(texts)
+    while group := list(islice(texts, 64)):
+        encodings = vocabulary.tokenizer.encode_batch_fast(group, add_special_tokens=False)
+        parts.append(torch.tensor([number for encoding in encodings for number in encoding.ids + between]))
+    stream = torch.cat(parts)
+    length = min(longest, max(len(stream) // 8, 1))
+    return stream[: len(stream) // length * length].view(-1, length)[torch.randperm(len(stream) // length)]
+
+
+def _inputs(windows: torch.Tensor, start: int) -> torch.Tensor:
+    """What the model reads in order to predict `windows`."""
+    return pad(windows[:, :-1], (1, 0), value=start)
+
+
+def _deviation(old: torch.Tensor) -> float:
+    return float(old[:: len(old) // 4096 + 1].float().var(0).mean().sqrt())
+
+
+def _require_decoder(folder: Path, architectures: Sequence[str]) -> None:
+    if architectures and not architectures[0].endswith("ForCausalLM"):
+        raise UserError(f"fit needs a causal language model, and {folder} is a {architectures[0]}: use method pieces")

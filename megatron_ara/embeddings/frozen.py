@@ -1,0 +1,101 @@
+"""A frozen decoder with room for new rows, and the gradients of its losses with respect to them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import transformers
+from torch.nn.functional import linear
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.models import best_device, load_causal_model
+
+LOGIT_ROWS = 128  # logits over the whole vocabulary exist for this many tokens at a time
+
+
+class FrozenModel:
+    """Ids below `old_tokens` read the base's rows, and the rest read what `set_rows` was last given."""
+
+    def __init__(self, folder: Path, old_tokens: int, rows: Mapping[str, torch.Tensor]) -> None:
+        self.device = best_device()
+        self.old_tokens = old_tokens
+        self._network = load_causal_model(folder, _fastest_dtype(self.device), self.device).requires_grad_(False)
+        self._require_plain_head(folder)
+        head = self._network.get_output_embeddings()
+        old = {"input": self._network.get_input_embeddings().weight, "head": head.weight, "bias": head.bias}
+        self._tables = {role: torch.cat([old[role][:old_tokens], new.to(old[role])]) for role, new in rows.items()}
+        self.head_role = "head" if "head" in rows else "input"
+
+    def set_rows(self, rows: Mapping[str, torch.Tensor]) -> None:
+        for role, new in rows.items():
+            self._tables[role][self.old_tokens :] = new
+
+    def write(self, start: int, texts: int, length: int) -> list[list[int]]:
+        """Text of the base model's own, drawn from its plain distribution."""
+        prompts = torch.full((texts, 1), start, device=self.device)
+        settings = transformers.GenerationConfig(
+            do_sample=True, top_k=0, top_p=1.0, temperature=1.0, max_new_tokens=length, pad_token_id=start
+        )
+        return self._network.generate(prompts, settings, attention_mask=torch.ones_like(prompts)).tolist()
+
+    def states(self, ids: torch.Tensor) -> torch.Tensor:
+        """The last hidden state at each place of a matrix of ids, flattened."""
+        return self._states(self._tables["input"][ids.to(self.device)])
+
+    def old_partition(self, states: torch.Tensor) -> torch.Tensor:
+        """The log of the old tokens' summed exponentials."""
+        old = slice(self.old_tokens)
+        return torch.cat([self._logits(chunk, old).logsumexp(1) for chunk in states.split(LOGIT_ROWS)])
+
+    def new_logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self._logits(states, slice(self.old_tokens, None))
+
+    def gradients(self, ids: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Of the mean cross-entropy, by role. Each place of `ids` has a row of `targets`, whose `weights` sum to 1.
+
+        The head's part is by hand: autograd would hold every logit and also differentiate the old rows.
+        """
+        ids, targets, weights = ids.to(self.device), targets.to(self.device), weights.to(self.device)
+        inputs = self._tables["input"][ids].requires_grad_()
+        with torch.enable_grad():
+            states = self._states(inputs)
+        head, pulls, new_errors = self._tables[self.head_role], [], []
+        for chunk, its, shares in zip(*(t.split(LOGIT_ROWS) for t in (states.detach(), targets, weights)), strict=True):
+            errors = self._logits(chunk).softmax(1).scatter_add_(1, its, -shares).to(head.dtype)
+            pulls.append(errors @ head)
+            new_errors.append(errors[:, self.old_tokens :].clone())
+        (input_errors,) = torch.autograd.grad(states, inputs, torch.cat(pulls))
+        through_head = (torch.cat(new_errors).T @ states.detach()).float()
+        found = {"input": torch.zeros_like(through_head)} | {self.head_role: through_head}
+        new = ids >= self.old_tokens
+        found["input"].index_add_(0, ids[new] - self.old_tokens, input_errors[new].float())
+        return {role: gradient / ids.numel() for role, gradient in found.items()}
+
+    def leak_gradient(self, states: torch.Tensor, old_partition: torch.Tensor) -> torch.Tensor:
+        """For the head, of the mean loss that new tokens cost a text without any: -log(1 - their probability)."""
+        logits = self.new_logits(states)
+        leaked = (logits - torch.logaddexp(old_partition, logits.logsumexp(1))[:, None]).exp()
+        return (leaked.to(states.dtype).T @ states).float() / len(states)
+
+    def _states(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._network.base_model(inputs_embeds=inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+
+    def _logits(self, states: torch.Tensor, tokens: slice = slice(None)) -> torch.Tensor:
+        bias = self._tables["bias"][tokens] if "bias" in self._tables else None
+        return linear(states, self._tables[self.head_role][tokens], bias).float()
+
+    def _require_plain_head(self, folder: Path) -> None:
+        """Some architectures scale the embeddings or cap the logits, which the gradients above leave out."""
+        ids = torch.arange(8, device=self.device)[None]
+        plain = self._network.get_output_embeddings()(self._states(self._network.get_input_embeddings().weight[ids]))
+        if not torch.allclose(plain.float(), self._network(ids).logits[0].float(), rtol=0.02, atol=0.02):
+            raise UserError(f"{folder} rescales its embeddings or logits, which fit does not follow: use method pieces")
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """Emulated BF16 is many times slower than FP32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
