@@ -1,14 +1,12 @@
 """A bilingual dictionary, as WECHSEL, MUSE and spreadsheets write one."""
 
 import csv
-import re
 from itertools import dropwhile
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.tokenizer.script import BLOCKS
+from megatron_ara.tokenizer.script import ARABIC
 
-_ARABIC = re.compile(f"[{BLOCKS}]")
 _SEPARATORS = "\t,;| "
 
 
@@ -22,7 +20,7 @@ def read_dictionary(file: Path) -> list[tuple[str, str]]:
     readings = [pairs for rows in tables for pairs in (rows, [(second, first) for first, second in rows])]
     best = max(readings, key=lambda pairs: sum(map(_is_translation, pairs)))
     pairs = list(dropwhile(lambda pair: not _is_translation(pair), best))
-    if 2 * len(pairs) <= sum(bool(_ARABIC.search(line)) for line in lines):
+    if 2 * len(pairs) <= sum(bool(ARABIC.search(line)) for line in lines):
         raise UserError(f"{file} is not a dictionary: each line needs an English word, a tab and an Arabic word")
     return pairs
 
@@ -35,4 +33,4 @@ def _two_cell_rows(lines: list[str], separator: str) -> list[tuple[str, str]]:
 
 
 def _is_translation(pair: tuple[str, str]) -> bool:
-    return not _ARABIC.search(pair[0]) and bool(_ARABIC.search(pair[1]))
+    return not ARABIC.search(pair[0]) and bool(ARABIC.search(pair[1]))

@@ -5,7 +5,6 @@ bring in what a far larger sample knows about each token.
 """
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -22,7 +21,7 @@ from megatron_ara.embeddings.features import Bigrams, token_features
 from megatron_ara.embeddings.frozen import FrozenModel
 from megatron_ara.embeddings.matrices import Matrices
 from megatron_ara.tokenizer.sample import sample_texts
-from megatron_ara.tokenizer.script import BLOCKS
+from megatron_ara.tokenizer.script import ARABIC
 
 SAMPLE_BYTES_PER_TOKEN = 2500  # of Arabic, for each new token
 LEAST_TOKENS = 256
@@ -39,7 +38,6 @@ GUARD_STATES = (1024, 8192)  # the fewest and the most; an eighth of the budget 
 GUARD_STATES_A_STEP = 256
 CALIBRATION_WINDOWS = 4
 CALIBRATION_ROUNDS = 6
-_ARABIC = re.compile(f"[{BLOCKS}]+")
 
 Rows = dict[str, torch.Tensor]
 
@@ -155,17 +153,17 @@ def _soft_targets(ids: torch.Tensor, truth: torch.Tensor, bigrams: Bigrams) -> t
 
 def _split(windows: torch.Tensor, budget: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Batches to train on, and the other windows. Features counted on the training text would give its answers away."""
-    wanted = max(budget // windows.shape[1], 1)
-    held = min(wanted, len(windows) // 2)
-    order = torch.cat([torch.randperm(held) for _ in range(MOST_PASSES)])[:wanted]
-    return list(windows[order].split(WINDOWS_A_STEP)), windows[held:]
+    length = min(budget, windows.shape[1])
+    held = min(budget // length, len(windows) // 2)
+    order = torch.cat([torch.randperm(held) for _ in range(MOST_PASSES)])[: budget // length]
+    return list(windows[order, :length].split(WINDOWS_A_STEP)), windows[held:]
 
 
 def _guard_states(model: FrozenModel, texts: list[str], vocabulary: Vocabulary, start: int, size: int) -> torch.Tensor:
     """Hidden states on text without Arabic. It holds no new token, so they stay the same while the rows move."""
 
     def windows_of(texts: Iterable[str]) -> torch.Tensor:
-        windows = _windows((_ARABIC.sub("", text) for text in texts), vocabulary, WINDOW // 2)
+        windows = _windows((ARABIC.sub("", text) for text in texts), vocabulary, WINDOW // 2)
         return windows[: size // windows.shape[1]]
 
     windows = windows_of(texts)

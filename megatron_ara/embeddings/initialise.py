@@ -53,7 +53,7 @@ def init_embeddings(
         if settings.method in ("mean", "random"):
             blends, covered = [[] for _ in pieces], 0
         elif settings.method == "wechsel":
-            found = wechsel_blends(arabic, other, vocabulary, base.size, settings, seed)
+            found = wechsel_blends(arabic, other, vocabulary, base.size, settings)
             blends, covered = [near or own for near, own in zip(found, blends, strict=True)], sum(map(bool, found))
         if settings.method == "random":
             deviation = matrices.config.get("initializer_range", 0.02)

@@ -27,12 +27,11 @@ def wechsel_blends(
     vocabulary: Vocabulary,
     old_tokens: int,
     settings: Embeddings,
-    seed: int,
 ) -> list[Blend]:
     """A blend for each new token; it is empty where the word vectors know nothing of the token."""
     assert settings.dictionary is not None
     dictionary = read_dictionary(settings.dictionary)
-    english_words, arabic_words = _word_vectors(arabic, other, settings, seed)
+    english_words, arabic_words = _word_vectors(arabic, other, settings)
     rotation = align(english_words, arabic_words, dictionary)
     if rotation is None:
         raise UserError(
@@ -97,7 +96,7 @@ def nearest(queries: torch.Tensor, keys: torch.Tensor, count: int) -> tuple[torc
     return torch.cat(values).cpu(), torch.cat(ids).cpu()
 
 
-def _word_vectors(arabic: Sequence[Corpus], other: Sequence[Corpus], settings: Embeddings, seed: int) -> list[Any]:
+def _word_vectors(arabic: Sequence[Corpus], other: Sequence[Corpus], settings: Embeddings) -> list[Any]:
     """The English and the Arabic model. What can be refused is refused before either is trained."""
     languages = {"English": (settings.english_vectors, other), "Arabic": (settings.arabic_vectors, arabic)}
     for language, (source, corpora) in languages.items():
@@ -109,7 +108,7 @@ def _word_vectors(arabic: Sequence[Corpus], other: Sequence[Corpus], settings: E
     if len(set(widths)) > 1:
         raise UserError(f"the English word vectors are {widths[0]} wide and the Arabic {widths[1]}: they must match")
     return [
-        given[language] if language in given else train_vectors(corpora, language, seed, widths[0])
+        given[language] if language in given else train_vectors(corpora, language, widths[0])
         for language, (_, corpora) in languages.items()
     ]
 

@@ -14,6 +14,7 @@ from megatron_ara.tokenizer.sample import sample_texts
 
 SAMPLE_BYTES = 20_000_000
 WIDTH = 100
+BUCKETS = 500_000  # for character n-grams
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 
 
@@ -27,17 +28,17 @@ def load_vectors(source: str | Path) -> Any:
         raise UserError(f"{source} is not a readable fastText .bin (.vec and .gz will not do): {error}") from error
 
 
-def train_vectors(corpora: Sequence[Corpus], language: str, seed: int, width: int = WIDTH) -> Any:
+def train_vectors(corpora: Sequence[Corpus], language: str, width: int = WIDTH) -> Any:
     """Skip-gram vectors from a sample. One thread, since fastText's threads race and no run would repeat."""
     fasttext = import_extra("fasttext", "wechsel")
     note(f"Training {language} word vectors")
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as words:
-        for text in sample_texts(corpora, SAMPLE_BYTES, seed):
+        for text in sample_texts(corpora, SAMPLE_BYTES):
             print(*_WORD.findall(text), file=words)
         words.flush()
         try:
             return fasttext.train_unsupervised(
-                words.name, model="skipgram", dim=width, epoch=3, lr=0.1, bucket=500_000, thread=1, verbose=0
+                words.name, model="skipgram", dim=width, epoch=3, lr=0.1, bucket=BUCKETS, thread=1, verbose=0
             )
         except ValueError as error:  # no word is frequent enough
             raise UserError(f"too little {language} text to train word vectors: give more, or ready vectors") from error
