@@ -10,7 +10,7 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import read_json, write_json
 from megatron_ara.common.weights import Weights, write_weights
 
-_ENDINGS = {
+_ENDINGS = {  # of a role's tensors, the first is the one that is read
     "input": ("embed_tokens.weight", "tok_embeddings.weight", "word_embeddings.weight"),
     "head": ("lm_head.weight", "decoder.weight"),
     "bias": ("lm_head.bias", "decoder.bias", "predictions.bias"),
@@ -28,9 +28,8 @@ class Matrices:
         self.tokens = tokens
         self.config = read_json(folder / "config.json")
         self._weights = Weights(folder)
-        self._role_of = {
-            name: role for name in self._weights.shapes for role, ends in _ENDINGS.items() if name.endswith(ends)
-        }
+        endings = [(end, role) for role, ends in _ENDINGS.items() for end in ends]
+        self._role_of = {name: role for end, role in endings for name in self._weights.shapes if name.endswith(end)}
         self._check_shapes()
         self.tied = self._is_tied()
         if self.tied:  # a checkpoint may hold the one matrix under either name, or under both

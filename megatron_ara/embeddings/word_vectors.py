@@ -15,6 +15,7 @@ from megatron_ara.tokenizer.sample import sample_texts
 SAMPLE_BYTES = 20_000_000
 WIDTH = 100
 BUCKETS = 500_000  # for character n-grams
+THREADS = 12  # each fills a tenth of fastText's matrix at the start; with fewer, the rest is whatever memory held
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 
 
@@ -29,7 +30,7 @@ def load_vectors(source: str | Path) -> Any:
 
 
 def train_vectors(corpora: Sequence[Corpus], language: str, width: int = WIDTH) -> Any:
-    """Skip-gram vectors from a sample. One thread, since fastText's threads race and no run would repeat."""
+    """Skip-gram vectors from a sample. fastText's threads race, so no two runs give quite the same."""
     fasttext = import_extra("fasttext", "wechsel")
     note(f"Training {language} word vectors")
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as words:
@@ -38,7 +39,7 @@ def train_vectors(corpora: Sequence[Corpus], language: str, width: int = WIDTH) 
         words.flush()
         try:
             return fasttext.train_unsupervised(
-                words.name, model="skipgram", dim=width, epoch=3, lr=0.1, bucket=BUCKETS, thread=1, verbose=0
+                words.name, model="skipgram", dim=width, epoch=3, lr=0.1, bucket=BUCKETS, thread=THREADS, verbose=0
             )
         except ValueError as error:  # no word is frequent enough
             raise UserError(f"too little {language} text to train word vectors: give more, or ready vectors") from error
