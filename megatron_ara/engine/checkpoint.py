@@ -1,6 +1,5 @@
 """One checkpoint: a folder of tensors, and a manifest that says what they are and where training stood."""
 
-import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -56,16 +55,30 @@ class Checkpoint:
     def write_manifest(self, folder: Path) -> None:
         fields = {key: value for key, value in asdict(self).items() if key != "folder"}
         write_json(folder / MANIFEST, {"format": FORMAT} | fields)
-        for path in [folder, *folder.rglob("*")]:  # a power cut must not leave a published name with no content
-            descriptor = os.open(path, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
 
     def verify(self, share: slice = slice(None)) -> None:
         """Ranks can each take a share of the files."""
         for name in sorted(self.files)[share]:
             if not (self.folder / name).is_file() or file_hash(self.folder / name) != self.files[name]:
                 raise UserError(f"{self.folder / name} is missing, cut or changed")
+
+    def inspect(self) -> Json:
+        """What a person wants to know of it, once every file is found whole."""
+        self.verify()
+        progress, stage = self.progress, self.stages[-1]
+        return {
+            "step": progress.step,
+            "tokens": progress.tokens,
+            "stage": stage["name"],
+            "stage steps done": progress.stage_step or stage["steps"],
+            "stage steps": stage["steps"],
+            "base model": self.base_name,
+            "vocabulary": self.architecture.vocabulary,
+            "context": self.architecture.context,
+            "tokenizer hash": self.tokenizer_sha256[:16],
+            "files verified": len(self.files),
+            "bytes": sum((self.folder / name).stat().st_size for name in self.files),
+        }
 
     def require_continued_by(self, job: Job) -> None:
         """Stages that have not begun may change; nothing that led to this checkpoint may."""
@@ -88,7 +101,7 @@ def optimizer_identity(job: Job) -> Json:
 
 def checkpoint_folders(training_folder: Path) -> list[Path]:
     """The published checkpoints of one section of a run, oldest first."""
-    return sorted((training_folder / "checkpoints").glob("step-*"))
+    return sorted((training_folder / "checkpoints").glob("step-" + "[0-9]" * 9))  # not a user's step-….bak
 
 
 def copy_description(vocabulary: Vocabulary, out: Path) -> None:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import orjson
 
-from megatron_ara.common.files import write_bytes
 from megatron_ara.common.progress import note
+from megatron_ara.engine.dashboards import Dashboard, TensorBoard, WeightsAndBiases
 from megatron_ara.engine.job import Job, Json
 from megatron_ara.engine.world import World
 
@@ -16,42 +16,78 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 
 
+def each_line(path: Path) -> Iterator[tuple[Json, int]]:
+    """Each line of a log, and the offset of its end. A kill or a power cut may have left others that are not whole."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        end = 0
+        for line in file:
+            end += len(line)
+            with suppress(orjson.JSONDecodeError):
+                if line.endswith(b"\n"):
+                    yield orjson.loads(line), end
+
+
 def read_lines(path: Path) -> list[Json]:
-    """The whole lines of a log; a job that is writing, or was killed, may have left part of one."""
-    return [orjson.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.is_file() else []
+    return [line for line, _ in each_line(path)]
 
 
 class Journal:
     def __init__(self, folder: Path, writes: bool) -> None:
         self.folder, self.writes = folder, writes
+        self.dashboards: list[Dashboard] = []
+        self.last_step = 0
 
     def rewind(self, step: int) -> None:
-        """Forget the steps after `step`, which are about to be run again."""
+        """Forget the steps after `step`, which are about to be run again. The events stay."""
+        self.last_step = step
         if self.writes:
-            kept = [line for line in read_lines(self.folder / METRICS) if line["step"] <= step]
-            write_bytes(self.folder / METRICS, b"".join(map(_encoded, kept)))
-            write_bytes(self.folder / EVENTS, b"".join(map(_encoded, read_lines(self.folder / EVENTS))))
+            self.folder.mkdir(parents=True, exist_ok=True)
+            _cut(self.folder / METRICS, [end for line, end in each_line(self.folder / METRICS) if line["step"] <= step])
+            _cut(self.folder / EVENTS, [end for _, end in each_line(self.folder / EVENTS)])
+        for dashboard in self.dashboards:
+            dashboard.rewind(step)
 
     def step(self, line: Json) -> None:
-        self._append(METRICS, line)
+        self.last_step = line["step"]
+        if self.writes:
+            self._append(METRICS, line)
+        for dashboard in self.dashboards:
+            dashboard.show(line)
 
     def event(self, kind: str, step: int, message: str, **details: object) -> None:
         if self.writes:
             note(message)
-        self._append(EVENTS, {"event": kind, "step": step, "time": round(time.time()), "message": message} | details)
+            self._append(EVENTS, _event(kind, step, message) | details)
+
+    def fault(self, message: str) -> None:
+        """The job's last line, from whichever rank has it."""
+        self._append(EVENTS, _event("fault", self.last_step, message))
 
     def _append(self, name: str, line: Json) -> None:
-        if self.writes:
+        try:
             with (self.folder / name).open("ab") as file:
-                file.write(_encoded(line))
+                file.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+        except OSError as error:
+            error.filename = str(self.folder / name)  # a failed write does not name its file
+            raise
 
 
 @contextmanager
-def open_journal(job: Job, world: World, step: int) -> Iterator[Journal]:
+def open_journal(job: Job, world: World) -> Iterator[Journal]:
+    """Call `rewind` before the first step."""
     journal = Journal(job.out, writes=world.rank == 0)
-    journal.rewind(step)
-    yield journal
+    with ExitStack() as opened:
+        if journal.writes and job.logging.tensorboard:
+            journal.dashboards.append(opened.enter_context(closing(TensorBoard(job.out))))
+        if journal.writes and job.logging.wandb:
+            journal.dashboards.append(opened.enter_context(closing(WeightsAndBiases(job, job.logging.wandb))))
+        yield journal
 
 
-def _encoded(line: Json) -> bytes:
-    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+def _event(kind: str, step: int, message: str) -> Json:
+    return {"event": kind, "step": step, "time": round(time.time()), "message": message}
+
+
+def _cut(path: Path, ends: list[int]) -> None:
+    with path.open("ab") as file:
+        file.truncate(max(ends, default=0))

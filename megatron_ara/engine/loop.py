@@ -17,24 +17,30 @@ from megatron_ara.engine.spikes import judge
 from megatron_ara.engine.stopping import StopRequest, stop_requests
 from megatron_ara.engine.store import CheckpointStore, open_store
 from megatron_ara.engine.trainer import Trainer, build_trainer
+from megatron_ara.engine.utilisation import device_name, flops_per_token, peak_flops
 from megatron_ara.engine.world import World
 
 
 def train(job: Job, world: World, deadline: float | None = None) -> bool:
-    """Run the job from wherever it stands. Returns False if it was asked to stop before its end."""
-    with open_store(job, world) as store, stop_requests(deadline) as request:
+    """Run the job from wherever it stands. Returns False if it saved and stopped, and nothing should follow it."""
+    with (
+        open_journal(job, world) as journal,
+        world.pulse.expected(journal.fault),
+        stop_requests(deadline) as request,
+        open_store(job, world) as store,
+    ):
         progress = store.resume()
-        with open_journal(job, world, progress.step) as journal:
-            for message in store.damaged:
-                journal.event("damaged", progress.step, f"{message}; going on from step {progress.step}")
-            loop = _Loop(job, world, store, journal, request)
-            while progress.stage < len(job.phases) and not loop.should_stop(progress):
-                with build_trainer(job, job.phases[progress.stage], world, store.latest()) as trainer:
-                    progress = loop.run_stage(trainer, progress)
-            finished = progress.stage == len(job.phases)
-            store.latest()
-            if not finished:
-                journal.event("stop", progress.step, f"Stopped at step {progress.step}; the same command goes on.")
+        journal.rewind(progress.step)
+        for message in store.damaged:
+            journal.event("damaged", progress.step, f"{message}; going on from step {progress.step}")
+        loop = _Loop(job, world, store, journal, request)
+        while progress.stage < len(job.phases) and not loop.should_stop(progress):
+            with build_trainer(job, job.phases[progress.stage], world, store.latest()) as trainer:
+                progress = loop.run_stage(trainer, progress)
+        store.latest()
+        finished = progress.stage == len(job.phases) and not loop.interrupted
+        if not finished:
+            journal.event("stop", progress.step, f"Stopped at step {progress.step}; the same command goes on.")
     return finished
 
 
@@ -45,16 +51,19 @@ class _Loop:
     store: CheckpointStore
     journal: Journal
     request: StopRequest
+    interrupted: bool = False  # by a signal or the time limit, as all ranks know
 
     def run_stage(self, trainer: Trainer, progress: Progress) -> Progress:
         """Train until the stage ends, a stop is asked for, or a spike calls for a rollback."""
         phase, settings, anchor = trainer.phase, self.job.settings, progress
+        for chunk in trainer.chunks:  # one step may take longer than a hang
+            chunk.register_forward_hook(self.world.pulse.beat)
         self._announce(trainer, progress)
         bar = progress_bar(f"Stage {phase.name}", phase.steps, progress.stage_step, show=self.world.rank == 0)
         with bar as advance, closing(self._draws(trainer, progress)) as draws:
             while True:
                 progress, line = self._step(trainer, draws, progress)
-                if progress.skipped_in_a_row >= settings.spikes.patience:
+                if progress.skipped_in_a_row >= min(settings.spikes.patience, phase.steps):
                     return self._roll_back(anchor, progress)
                 ended = progress.stage_step == phase.steps
                 if ended or progress.step % settings.validation.every_steps == 0:
@@ -63,8 +72,10 @@ class _Loop:
                 advance(1, f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s")
                 if ended:  # the next stage's losses are a new matter, so no spike is carried over
                     progress = Progress(progress.stage + 1, 0, progress.step, progress.tokens, progress.position)
-                leaving = self.should_stop(progress) or ended
-                if leaving or (progress.step % settings.checkpoint.every_steps == 0 and not progress.skipped_in_a_row):
+                if progress.skipped_in_a_row:  # what is saved in a spike could replace what a rollback needs
+                    continue
+                leaving, every = self.should_stop(progress) or ended, settings.checkpoint.every_steps
+                if leaving or progress.step // every > anchor.step // every:
                     self.store.save(trainer.optimizer, phase, progress)
                     anchor = progress
                 if leaving:
@@ -82,6 +93,8 @@ class _Loop:
             self.journal.event("skip", step, message, loss_by_source=tally.by_source(), documents=draw.documents)
         else:
             trainer.optimizer.update(fraction, norm)
+        self.world.pulse.beat()
+        rate = tokens / (time.perf_counter() - started)
         after = replace(
             before,
             stage_step=before.stage_step + 1,
@@ -98,11 +111,22 @@ class _Loop:
             **tally.means(),
             "lr": settings.optimizer.lr * fraction,
             "grad_norm": norm,
-            "tokens_per_s": tokens / (time.perf_counter() - started),
+            "tokens_per_s": rate,
+            **self._utilisation(trainer, draw, rate),
             "skipped": bool(fault),
             "loss_by_source": tally.by_source(),
             "tokens_by_source": draw.tokens,
         }
+
+    def _utilisation(self, trainer: Trainer, draw: Draw, tokens_per_s: float) -> Json:
+        """This rank's documents and weights stand for all."""
+        peak = peak_flops(device_name(self.world.device), trainer.phase.numerics.precision)
+        if not peak:
+            return {}
+        sizes = [(weight.numel(), weight.requires_grad) for chunk in trainer.chunks for weight in chunk.parameters()]
+        trained = sum(size for size, learns in sizes if learns) / sum(size for size, _ in sizes)
+        flops = flops_per_token(trainer.phase.architecture, draw.rows, trained)
+        return {"mfu": tokens_per_s * flops / (peak * self.world.size)}
 
     def _draws(self, trainer: Trainer, progress: Progress) -> Generator[Draw, None, None]:
         """The stage's batches, each read while the one before it trains."""
@@ -117,7 +141,9 @@ class _Loop:
         phase, step = trainer.phase, progress.step
         where = f"{self.world.size} {self.world.device.type} rank(s), {phase.numerics.precision}"
         message = f"Stage {phase.name}: step {progress.stage_step + 1} of {phase.steps}, on {where}"
-        self.journal.event("start", step, message, stage=phase.name, ranks=self.world.size, **vars(phase.numerics))
+        plan = {"stage": phase.name, "steps": phase.steps, "weights": phase.data.get("weights", {})}
+        machine = {"ranks": self.world.size, "device": device_name(self.world.device), **vars(phase.numerics)}
+        self.journal.event("start", step, message, **plan, **machine)
         if step == 0:
             self._validate(trainer, progress)
 
@@ -143,12 +169,9 @@ class _Loop:
 
     def should_stop(self, progress: Progress) -> bool:
         """The same answer on every rank, whichever of them was signalled. A save that failed is raised here."""
-        limit = self.job.settings.stop_at_step
-        flags = torch.tensor(
-            [bool(self.request) or (limit is not None and progress.step >= limit), self.store.failed()]
-        )
-        flags = flags.int()
+        flags = torch.tensor([bool(self.request), self.store.failed()], dtype=torch.int32)
         dist.all_reduce(flags, group=self.world.control)
         if flags[1]:
             self.store.latest()
-        return bool(flags[0])
+        self.interrupted, limit = bool(flags[0]), self.job.settings.stop_at_step
+        return self.interrupted or (limit is not None and progress.step >= limit)

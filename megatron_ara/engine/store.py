@@ -41,6 +41,7 @@ class CheckpointStore:
 
     def resume(self) -> Progress:
         """Take up the newest whole checkpoint, or the one to branch from."""
+        self.world.once(partial(_remove_drafts, self.job.out))
         folders = self.world.once(partial(checkpoint_folders, self.job.out))
         for folder in reversed(folders):
             self._latest = self._open_whole(folder)
@@ -91,9 +92,9 @@ class CheckpointStore:
     def _write(self, checkpoint: Checkpoint, boxes: list[Box]) -> Checkpoint:
         world, draft = self._background, partial_path(checkpoint.folder)
         try:
-            world.together(partial(_require_finite, boxes, checkpoint.progress.step))
-            world.once(partial(self._begin, draft))
-            write_tensors(draft, boxes, world.control)
+            world.together(partial(_require_finite, boxes))
+            world.once(partial(copy_description, self._vocabulary, draft / MODEL_FILES))
+            world.together(partial(write_tensors, draft, boxes, world.control))
             boxes.clear()
             names = world.once(partial(_whole_files, draft))
             hashes = world.together(lambda: {name: file_hash(draft / name) for name in names[world.rank :: world.size]})
@@ -101,19 +102,19 @@ class CheckpointStore:
                 checkpoint, files={name: value for some in world.gather(hashes) for name, value in some.items()}
             )
             world.once(partial(self._publish, checkpoint, draft))
+        except UserError as error:
+            raise UserError(f"cannot save {checkpoint.folder}: {error}. The checkpoints before it are whole") from error
         finally:
             if world.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
         return checkpoint
 
-    def _begin(self, draft: Path) -> None:
-        for leftover in draft.parent.glob(partial_path(Path("step-*")).name):
-            shutil.rmtree(leftover)
-        copy_description(self._vocabulary, draft / MODEL_FILES)
-
     def _publish(self, checkpoint: Checkpoint, draft: Path) -> None:
         checkpoint.write_manifest(draft)
+        for path in [*draft.rglob("*"), draft]:  # a power cut must not leave a published name with no content,
+            _sync(path)
         draft.rename(checkpoint.folder)
+        _sync(draft.parent)  # nor undo the rename and keep the pruning
         for folder in checkpoint_folders(self.job.out)[: -self.job.settings.checkpoint.keep]:
             if not _must_stay(folder):
                 shutil.rmtree(folder.rename(partial_path(folder)))  # renamed first, so that no half of it is found
@@ -151,7 +152,7 @@ def open_store(job: Job, world: World) -> Iterator[CheckpointStore]:
     store = CheckpointStore(job, world, replace(world, control=group), thread)
     try:
         yield store
-    except UserError:  # met by all ranks, so a save in progress can finish
+    except (UserError, OSError):  # no rank is lost, so a save in progress can finish
         thread.shutdown()
         raise
     store.latest()
@@ -159,16 +160,30 @@ def open_store(job: Job, world: World) -> Iterator[CheckpointStore]:
     dist.destroy_process_group(group)
 
 
-def _require_finite(boxes: list[Box], step: int) -> None:
+def _remove_drafts(out: Path) -> None:
+    """A job that was killed may have left half of a save, or of a pruning."""
+    for draft in (out / "checkpoints").glob(partial_path(Path("step-*")).name):
+        shutil.rmtree(draft)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _require_finite(boxes: list[Box]) -> None:
     for box in boxes:
         if not box.data.isfinite().all():
-            raise UserError(f"{box.key} is not finite at step {step}, so nothing was saved; lower the learning rate")
+            raise UserError(f"{box.key} is not finite; lower the learning rate")
 
 
 def _whole_files(draft: Path) -> list[str]:
     for name, size in TensorReader(draft).file_sizes().items():
         if (draft / name).stat().st_size != size:
-            raise UserError(f"{draft / name} was not written whole; is the disk full?")
+            raise UserError(f"{draft / name} was not written whole; free some disk space")
     return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
 

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import write_json
+from megatron_ara.common.files import write_bytes, write_json
 from megatron_ara.engine.slots import Box
 
 _INDEX_CLASSES = (
@@ -50,9 +50,13 @@ def write_tensors(
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:  # raised on every rank, and not an Exception
         rank, (cause, _) = min(error.failures.items())
-        raise UserError(f"rank {rank} could not write {folder}; is the disk full? ({cause})") from error
+        if isinstance(cause, UserError):
+            raise cause from None
+        raise UserError(f"rank {rank} could not write to {folder} ({cause}); the disk may be full") from error
     if group is None or group.rank() == 0:
-        torch.save({}, folder / "common.pt")
+        common = io.BytesIO()  # given a path, torch turns a full disk into a RuntimeError
+        torch.save({}, common)
+        write_bytes(folder / "common.pt", common.getvalue())
         backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
         write_json(folder / "metadata.json", backends | {f"{name}_version": 1 for name in backends})
 

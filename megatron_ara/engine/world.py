@@ -1,8 +1,9 @@
 """The ranks of a job, started by torchrun or alone, and how they agree."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,10 +15,13 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import differences
 from megatron_ara.common.models import best_device
 from megatron_ara.common.progress import note
+from megatron_ara.config.recipe import Recipe
+from megatron_ara.engine.launch import join_launch, under_torchrun
+from megatron_ara.engine.watchdog import Pulse, watched
 
 T = TypeVar("T")
 
-# Preparing terabytes takes days. A rank that dies closes its sockets, so this wait does not hide it.
+# Preparing terabytes takes days. It is the watchdog that ends a job which cannot go on.
 PATIENT = timedelta(days=30)
 
 
@@ -27,6 +31,8 @@ class World:
     size: int
     device: torch.device
     control: dist.ProcessGroup  # on the host, for small messages and long waits
+    pulse: Pulse
+    started: float  # when the job was launched; torchrun's restarts do not change it
 
     def note(self, message: str) -> None:
         if self.rank == 0:
@@ -66,18 +72,25 @@ class World:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    """Join the ranks that torchrun started, or be the only one. A process group that exists is used as it is."""
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    device, ours = best_device(), not dist.is_initialized()
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if ours and "TORCHELASTIC_RUN_ID" in os.environ:
-        dist.init_process_group(backend)
-    elif ours:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    control = dist.new_group(backend="gloo", timeout=PATIENT)
-    try:
-        yield World(dist.get_rank(), dist.get_world_size(), device, control)
-    finally:
-        dist.destroy_process_group(None if ours else control)
+def join_world(hang_minutes: float = Recipe.model_fields["hang_minutes"].default) -> Iterator[World]:
+    """Join the ranks that torchrun started, or be the only one. A process group that exists is used as it is.
+
+    Under torchrun, an error in this block ends every rank's process with one message between them.
+    """
+    ours, pulse, started = not dist.is_initialized(), Pulse(), time.time()
+    with ExitStack() as leaving, ExitStack() as watching:  # the watchdog speaks while the sockets are still open
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
+        if ours and under_torchrun():
+            launch = join_launch()
+            store, rank, size, started = launch.store, launch.rank, launch.size, launch.started
+            watching.enter_context(watched(launch, pulse, hang_minutes))
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        device = best_device()
+        if ours:
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENT)
+        control = dist.new_group(backend="gloo", timeout=PATIENT)
+        leaving.callback(dist.destroy_process_group, None if ours else control)
+        yield World(dist.get_rank(), dist.get_world_size(), device, control, pulse, started)

@@ -1,0 +1,79 @@
+"""The metrics as they come, in TensorBoard and in Weights & Biases."""
+
+import math
+import uuid
+from pathlib import Path
+from typing import Any, Protocol
+
+from megatron_ara.common.errors import import_extra
+from megatron_ara.common.files import write_bytes
+from megatron_ara.common.progress import note
+from megatron_ara.engine.job import Job, Json
+
+
+class Dashboard(Protocol):
+    def rewind(self, step: int) -> None: ...
+
+    def show(self, line: Json) -> None: ...
+
+
+def scalars(line: Json) -> dict[str, float]:
+    """The finite numbers of a line of metrics; one that is by source is named like `loss_by_source/ar_web`."""
+    flat: Json = {}
+    for key, value in line.items():
+        flat |= {f"{key}/{name}": one for name, one in value.items()} if isinstance(value, dict) else {key: value}
+    return {key: float(value) for key, value in flat.items() if isinstance(value, int | float) and math.isfinite(value)}
+
+
+class TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "tensorboard"
+        self._writer: Any = None
+
+    def rewind(self, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.close()
+        self._writer = SummaryWriter(str(self._folder), purge_step=step + 1, max_queue=1000, flush_secs=30)
+
+    def show(self, line: Json) -> None:
+        for name, value in scalars(line).items():
+            if name != "step":
+                self._writer.add_scalar(name, value, line["step"])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class WeightsAndBiases:
+    """One of its runs for each section, through all restarts. Training does not depend on reaching the service."""
+
+    def __init__(self, job: Job, project: str) -> None:
+        wandb, kept_id = import_extra("wandb", "wandb"), job.out / "wandb-id"
+        if not kept_id.is_file():
+            write_bytes(kept_id, uuid.uuid4().hex.encode())
+        self._run = None
+        try:
+            self._run = wandb.init(
+                project=project,
+                name=f"{job.out.parent.name}/{job.out.name}",
+                id=kept_id.read_text(),
+                resume="allow",
+                dir=str(job.out),
+                config=job.settings.model_dump(mode="json"),
+            )
+            self._run.define_metric("*", step_metric="step")  # its own counter drops steps that are run again
+        except wandb.Error as error:
+            note(f"Going on without Weights & Biases: {error}")
+
+    def rewind(self, step: int) -> None:
+        """Its history cannot be cut, so a step that is run again shows twice."""
+
+    def show(self, line: Json) -> None:
+        if self._run:
+            self._run.log(scalars(line))
+
+    def close(self) -> None:
+        if self._run:
+            self._run.finish()

@@ -1,0 +1,59 @@
+"""One attempt of a job under torchrun, and what its attempts have in common.
+
+torchrun keeps one key-value store through all restarts. Ranks that used it as it is would find, and dial, the addresses
+of the attempt before. Nodes count their restarts differently, so the ranks agree on a fresh prefix instead.
+"""
+
+import os
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from megatron_ara.common.errors import UserError
+
+JOIN_SECONDS = 1800  # importing torch on hundreds of ranks from one file system takes minutes
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    size: int
+    store: dist.Store  # this attempt's
+    lasting: dist.Store  # that of all attempts
+    started: float  # when the first attempt did
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def join_launch() -> Launch:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=2 * JOIN_SECONDS)))
+    lasting = dist.PrefixStore("megatron_ara", store)
+    started = float(lasting.compare_set("started", "", str(time.time())))
+    attempt = _ask_for_attempt(lasting, rank) if rank else _announce_attempt(lasting, size)
+    return Launch(rank, size, dist.PrefixStore(attempt, lasting), lasting, started)
+
+
+def _ask_for_attempt(store: dist.Store, rank: int) -> str:
+    """Only a living rank 0 can answer a question that was never asked before."""
+    question = uuid.uuid4().hex
+    store.set(f"question/{rank}", question)
+    attempt = store.get(f"answer/{question}").decode()
+    store.set(f"{attempt}/joined/{rank}", "")
+    return attempt
+
+
+def _announce_attempt(store: dist.Store, size: int) -> str:
+    attempt, absent, deadline = uuid.uuid4().hex, list(range(1, size)), time.monotonic() + JOIN_SECONDS
+    while absent := [rank for rank in absent if not store.check([f"{attempt}/joined/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"rank {absent[0]} did not start within {JOIN_SECONDS // 60} minutes; see its node's log")
+        for rank in absent:
+            if store.check([f"question/{rank}"]):
+                store.set(f"answer/{store.get(f'question/{rank}').decode()}", attempt)
+        time.sleep(0.05)
+    return attempt
