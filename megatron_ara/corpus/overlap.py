@@ -53,7 +53,7 @@ def _matchable_texts(file: Path) -> Iterator[tuple[str, NDArray[np.uint64]]]:
     seen: dict[str, bool] = {}
     rows = too_short = 0
     for row in read_rows(file):
-        strings = [(key, text) for key, text in _strings(row) if " " in text.strip()]  # no URLs or ids
+        strings = [(key, text) for key, text in _strings(row) if len(text.split(None, 1)) > 1]  # no URLs or ids
         for key, text in strings:
             if not seen.get(text):
                 hashes = alphabet().shingles(text)

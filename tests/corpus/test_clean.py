@@ -150,7 +150,7 @@ def test_files_of_one_name_stay_apart_and_the_output_is_a_corpus(cli, tmp_path):
     status, table, _ = cli("clean", tmp_path / "x", tmp_path / "y", "--out", tmp_path / "out")
     assert status == 0
     assert ["kept", "3", "75.00%"] in [line.split() for line in table.splitlines()]
-    assert list(Corpus((str(tmp_path / "out" / "kept"),)).texts()) == ["x", "both", "y"]
+    assert list(Corpus((str(tmp_path / "out"),)).texts()) == ["x", "both", "y"]
 
 
 def test_the_kept_corpus_has_the_same_key_and_held_out_share(tmp_path):
