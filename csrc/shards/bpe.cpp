@@ -25,20 +25,17 @@ Bpe::Bpe(const BpeModel& model)
       ignore_merges_(model.ignore_merges),
       space_(model.space),
       space_text_(utf8(model.space)),
+      vocabulary_(model.vocabulary),
       byte_fallback_(model.byte_fallback) {
-  read_vocabulary(model);
+  read_symbols(model);
   read_merges(model);
 }
 
-void Bpe::read_vocabulary(const BpeModel& model) {
-  for (auto [token, id] : model.vocabulary) spellings_ += token;
-  vocabulary_.reserve(model.vocabulary.size());
-  const char* at = spellings_.data();
+void Bpe::read_symbols(const BpeModel& model) {
   for (auto [token, id] : model.vocabulary) {
-    vocabulary_.emplace(std::string_view(at, token.size()), id);
-    const char* after_first = at;
+    const char* after_first = token.data();
     char32_t first = next_character(after_first);
-    if ((at += token.size()) != after_first) continue;
+    if (after_first != token.data() + token.size()) continue;
     if (first >= symbols_.size()) symbols_.resize(first + 1, kNone);
     symbols_[first] = id;
   }
@@ -50,9 +47,9 @@ void Bpe::read_merges(const BpeModel& model) {
   std::vector<uint32_t> first_use;  // by id
   std::string space = utf8(unit(space_)), joined;
   for (auto [left, right] : model.merges) {
-    uint32_t rank = merges_.merged.size(), ids[] = {vocabulary_.at(left), vocabulary_.at(right)};
+    uint32_t rank = merges_.merged.size(), ids[] = {vocabulary_.find(left).value(), vocabulary_.find(right).value()};
     entries.push_back(Pairs::entry(ids[0], ids[1], rank));
-    merges_.merged.push_back(vocabulary_.at(joined.assign(left).append(right)));
+    merges_.merged.push_back(vocabulary_.find(joined.assign(left).append(right)).value());
     for (uint32_t id : ids) {
       if (id >= first_use.size()) first_use.resize(id + 1, kNone);
       first_use[id] = std::min(first_use[id], rank);
@@ -94,9 +91,7 @@ void Bpe::find_letters(const BpeModel& model, const std::vector<uint32_t>& first
 }
 
 // How the vocabulary spells the end of a character.
-char32_t Bpe::unit(char32_t character) const {
-  return byte_level_ ? byte_character(character < 0x80 ? character : 0x80 | (character & 0x3F)) : character;
-}
+char32_t Bpe::unit(char32_t character) const { return byte_level_ ? byte_character(last_byte(character)) : character; }
 
 std::optional<uint32_t> Bpe::whole(std::string_view word) const {
   if (!ignore_merges_) return std::nullopt;
@@ -107,8 +102,7 @@ std::optional<uint32_t> Bpe::whole(std::string_view word) const {
     for (char byte : word) end = put_character(byte_character(byte), end);
     word = {spelled.data(), size_t(end - spelled.data())};
   }
-  auto found = vocabulary_.find(word);
-  return found == vocabulary_.end() ? std::nullopt : std::optional(found->second);
+  return vocabulary_.find(word);
 }
 
 size_t Bpe::word_end(std::string_view phrase) const {

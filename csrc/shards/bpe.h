@@ -1,16 +1,16 @@
-// Byte-pair encoding of one word, as `tokenizers` does it: the pair of lowest rank merges first, from the left.
+// A BPE model: its vocabulary, the ids that a word starts as, and what its merges can reach across.
 #pragma once
 
 #include <array>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "shards/ids.h"
 #include "shards/merges.h"
+#include "shards/spellings.h"
 
 namespace shards {
 
@@ -55,7 +55,7 @@ class Bpe {
   uint32_t symbol(char32_t unit) const { return unit < symbols_.size() ? symbols_[unit] : kNone; }
   bool is_known(char32_t character) const { return symbol(unit(character)) != kNone; }
 
-  void read_vocabulary(const BpeModel& model);
+  void read_symbols(const BpeModel& model);
   void read_merges(const BpeModel& model);
   void find_letters(const BpeModel& model, const std::vector<uint32_t>& first_use);
   size_t spell_bytes(std::string_view word, uint32_t* ids, uint32_t rank_limit) const;
@@ -63,8 +63,8 @@ class Bpe {
 
   bool byte_level_, ignore_merges_;
   char32_t space_;
-  std::string space_text_, spellings_;
-  std::unordered_map<std::string_view, uint32_t> vocabulary_;
+  std::string space_text_;
+  Spellings vocabulary_;
   std::vector<uint32_t> symbols_, byte_fallback_;
   std::array<uint32_t, 256> byte_symbols_;
   std::array<Letter, 0x800> letters_;  // by code point

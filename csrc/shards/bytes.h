@@ -70,6 +70,8 @@ inline char32_t last_character(std::string_view text) {
   return next_character(at);
 }
 
+inline uint8_t last_byte(char32_t character) { return character < 0x80 ? character : 0x80 | (character & 0x3F); }
+
 inline char* put_character(char32_t character, char* out) {
   int rest = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
   *out++ = char(rest ? 0xFF80 >> rest | character >> 6 * rest : character);

@@ -13,7 +13,7 @@
 
 namespace shards {
 
-// Entries are only ever added. A cache that is full is replaced, which also lets it follow a corpus that changes.
+// Entries never change. A cache that is full is replaced, which also lets it follow a corpus that changes.
 class Cache {
  public:
   // The same bytes may have other ids in another role. An entry names all the roles that it is right for.
@@ -41,7 +41,8 @@ class Cache {
 
   // Keys must be followed by kPadding readable bytes.
   static uint32_t hash(std::string_view key) {
-    Bytes low = load<Bytes>(key.data()) & mask(key.size(), 0), high = load<Bytes>(key.data() + 16) & mask(key.size(), 16);
+    Bytes low = load<Bytes>(key.data()) & mask(key.size(), 0),
+          high = load<Bytes>(key.data() + 16) & mask(key.size(), 16);
     uint64_t hash = mix(low, 0x2D358DCCAA6C78A5) + mix(high, 0x4B33A62ED433D4A3);
     for (size_t done = 32; done < key.size() && done <= kLongestKey; done += 16)
       hash = hash * 33 + mix(load<Bytes>(key.data() + done) & mask(key.size() - done, 0), 0x8BB84B93962EACC9);
@@ -92,9 +93,11 @@ class Cache {
     copy_padded(entry + 4 + padded(key.size()), ids, 4 * count);
     std::atomic<uint32_t>* slot = bucket(hash);
     for (int probe = 0; probe < kProbes; ++probe) {
-      uint32_t vacant = 0;
-      if (slot[probe].load(std::memory_order_relaxed)) continue;
-      if (slot[probe].compare_exchange_strong(vacant, (hash & kTag) | slab.next, std::memory_order_release)) break;
+      // An entry that the new one makes needless gives up its slot, so that the first guess finds the new one.
+      uint32_t held = slot[probe].load(std::memory_order_acquire);
+      if (held && ((held ^ hash) & kTag || !holds(entry_of(held), key, roles))) continue;
+      if (held && !(roles & ~load<Header>(entry_of(held)).roles)) return;
+      if (slot[probe].compare_exchange_strong(held, (hash & kTag) | slab.next, std::memory_order_release)) break;
     }
     slab.next += words;
   }

@@ -15,12 +15,15 @@ Tokens Encoder::encode(const Records& records, bool held_out) {
   std::vector<std::string_view> documents = records.texts(held_out);
   std::unique_lock lock(mutex_);
   if (!cache_ || cache_->is_full()) cache_ = std::make_shared<Cache>(cache_bits_);
-  if (idle_.empty()) idle_.push_back(std::make_unique<Worker>(rules_, bpe_));
-  std::unique_ptr<Worker> worker = std::move(idle_.back());
-  idle_.pop_back();
+  std::unique_ptr<Worker> worker;
+  if (!idle_.empty()) {
+    worker = std::move(idle_.back());
+    idle_.pop_back();
+  }
   std::shared_ptr<Cache> cache = cache_;
   lock.unlock();
 
+  if (!worker) worker = std::make_unique<Worker>(rules_, bpe_);
   Tokens tokens = worker->encode(documents, cache);
 
   lock.lock();

@@ -36,7 +36,7 @@ class Ids {
  private:
   static constexpr size_t kSlack = 8;
 
-  std::vector<uint32_t> room_;
+  std::vector<uint32_t> room_ = std::vector<uint32_t>(kSlack);
   size_t size_ = 0;
 };
 

@@ -3,7 +3,9 @@
 namespace shards {
 
 Matcher::Matcher(const std::vector<Node>& nodes, bool over_bytes, Characters& characters)
-    : nodes_(nodes), over_bytes_(over_bytes), characters_(characters) {
+    : nodes_(nodes), single_bytes_(over_bytes ? 256 : 128), characters_(characters) {
+  for (int byte = 0; byte < single_bytes_; ++byte)
+    byte_classes_[byte] = characters.class_of(over_bytes ? byte_character(byte) : byte);
   state_of({});
   state_of({int(nodes.size()) - 1});
 }
@@ -46,8 +48,7 @@ bool Matcher::advance(const std::vector<int>& threads, uint8_t next, std::vector
 
 // The class of a character's last byte, where the pattern reads bytes. A space has but one.
 uint8_t Matcher::class_at_edge(char32_t character) const {
-  if (!over_bytes_) return characters_.class_of(character);
-  return characters_.class_of(byte_character(character < 0x80 ? character : 0x80 | (character & 0x3F)));
+  return single_bytes_ == 256 ? byte_classes_[last_byte(character)] : characters_.class_of(character);
 }
 
 bool Matcher::may_cross(char32_t last, char32_t next) {

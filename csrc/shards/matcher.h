@@ -48,7 +48,9 @@ class Matcher {
   static constexpr Move kUnknown = ~0u, kStart = 2 * Characters::kClasses;
 
   uint8_t next_class(const char*& at) {
-    return characters_.class_of(over_bytes_ ? byte_character(*at++) : next_character(at));
+    uint8_t byte = *at;
+    if (byte < single_bytes_) return ++at, byte_classes_[byte];
+    return characters_.class_of(next_character(at));
   }
 
   Move move(Move from, uint8_t next) {
@@ -74,7 +76,8 @@ class Matcher {
   bool must_accept(int node) const;
 
   const std::vector<Node>& nodes_;
-  bool over_bytes_;
+  int single_bytes_;  // the bytes below this stand for a character each
+  std::array<uint8_t, 256> byte_classes_;
   Characters& characters_;
   std::vector<Move> moves_;
   std::vector<std::vector<int>> states_;  // the nodes that are alive, best first

@@ -46,7 +46,8 @@ class Crowd {
     for (size_t i = 0; i < count_; ++i) {
       Span& span = *words_[i].span;
       uint64_t alive = words_[i].alive & ((uint64_t{2} << span.count) - 2);
-      for (span.count = 0; alive; alive &= alive - 1) pool_[span.start + span.count++] = words_[i].ids[__builtin_ctzll(alive)];
+      for (span.count = 0; alive; alive &= alive - 1)
+        pool_[span.start + span.count++] = words_[i].ids[__builtin_ctzll(alive)];
     }
     count_ = 0;
   }

@@ -84,16 +84,22 @@ std::string_view utf8(py::handle text) {
 }
 
 Step step_of(py::handle given) {
-  Step step{Step::Kind(field<int>(given, "kind")), field<std::string>(given, "text"), {}, field<bool>(given, "over_bytes"), {}};
+  Step step{Step::Kind(field<int>(given, "kind")),
+            field<std::string>(given, "text"),
+            {},
+            field<bool>(given, "over_bytes"),
+            {}};
   for (auto [kind, set, next, otherwise] : field<std::vector<std::array<int, 4>>>(given, "pattern"))
     step.pattern.push_back({Node::Kind(kind), set, next, otherwise});
-  for (auto [content, id] : field<py::dict>(given, "added")) step.added.add(utf8(content), id.cast<std::optional<uint32_t>>());
+  for (auto [content, id] : field<py::dict>(given, "added"))
+    step.added.add(utf8(content), id.cast<std::optional<uint32_t>>());
   return step;
 }
 
 BpeModel model_of(py::handle spec) {
   BpeModel model;
-  for (auto [token, id] : field<py::dict>(spec, "vocabulary")) model.vocabulary.emplace_back(utf8(token), id.cast<uint32_t>());
+  for (auto [token, id] : field<py::dict>(spec, "vocabulary"))
+    model.vocabulary.emplace_back(utf8(token), id.cast<uint32_t>());
   for (py::handle merge : field<py::list>(spec, "merges")) {
     if (py::isinstance<py::str>(merge)) {
       std::string_view both = utf8(merge);

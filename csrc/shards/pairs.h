@@ -15,7 +15,7 @@ class Pairs {
   static uint64_t entry(uint32_t left, uint32_t right, uint32_t rank) { return key(left, right) << 21 | rank; }
 
   Pairs() = default;
-  // Where a pair is listed twice its higher rank holds, as in `tokenizers`.
+  // Where a pair is listed twice the later entry holds, as in `tokenizers`.
   explicit Pairs(const std::vector<uint64_t>& entries);
 
   uint32_t rank(uint32_t left, uint32_t right) const {
@@ -40,6 +40,7 @@ class Pairs {
     return ((hashed ^ uint64_t{seed} << 20) * 0xD6E8FEB86659FD93 >> 32) * slot_count_ >> 32;
   }
   bool place(const std::vector<uint64_t>& entries);
+  bool place(Bucket& bucket, const std::vector<uint64_t>& members);
 
   int bucket_shift_ = 63;
   uint64_t slot_count_ = 0;

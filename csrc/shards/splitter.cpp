@@ -127,7 +127,8 @@ void Splitter::normalise(size_t step, std::string_view piece, Start start) {
   scratch.assign(piece);
   for (size_t at = 0; at < scratch.size(); ++at) {
     size_t counts[8] = {}, end = at;
-    for (; scratch[end] == '\xD9' && uint8_t(scratch[end + 1] - 0x8B) < 8; end += 2) ++counts[uint8_t(scratch[end + 1] - 0x8B)];
+    for (; scratch[end] == '\xD9' && uint8_t(scratch[end + 1] - 0x8B) < 8; end += 2)
+      ++counts[uint8_t(scratch[end + 1] - 0x8B)];
     for (int mark = 0; at != end; ++mark)
       for (; counts[mark]--; at += 2) scratch[at + 1] = char(0x8B + mark);
   }

@@ -49,11 +49,11 @@ struct Step {
   enum Kind {
     added_tokens,
     nfc,
-    replace_spaces,      // by `text`
-    prepend,             // `text`, to each stretch between added tokens
-    prefix,              // `text`, to each piece that does not start with it
-    prefix_at_start,     // the same, at the start of a document alone
-    split,               // into matches and gaps
+    replace_spaces,   // by `text`
+    prepend,          // `text`, to each stretch between added tokens
+    prefix,           // `text`, to each piece that does not start with it
+    prefix_at_start,  // the same, at the start of a document alone
+    split,            // into matches and gaps
     keep_matches,
   } kind;
   std::string text;

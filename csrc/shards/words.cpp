@@ -24,12 +24,12 @@ void Words::add(std::string_view word, bool use_cache) {
   use_cache &= word.size() <= (inner_ ? 32 : Cache::kLongestKey);  // phrases seldom repeat
   uint32_t hash = use_cache ? Cache::hash(word) : 0;
   cache_->prefetch(hash);
-  items_.push_back({text_bytes_, uint32_t(word.size()), hash, use_cache, nullptr, {}});
+  items_.emplace_back(text_bytes_, word.size(), hash, use_cache);
   text_bytes_ += word.size();
 }
 
 void Words::add_id(uint32_t id) {
-  items_.push_back({0, 0, 0, false, nullptr, {pool_.size(), 1}});
+  items_.emplace_back(0, 0, 0, false).ids = {pool_.size(), 1};
   pool_.push(id);
 }
 

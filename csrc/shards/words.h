@@ -26,11 +26,14 @@ class Words {
 
  private:
   struct Item {
+    Item(size_t text, uint32_t size, uint32_t hash, bool use_cache)
+        : text(text), size(size), hash(hash), use_cache(use_cache) {}
+
     size_t text;  // offset in texts_
     uint32_t size, hash;
     bool use_cache;
-    const char* entry;  // in the cache; or else
-    Span ids;      // in pool_
+    const char* entry = nullptr;  // in the cache; or else
+    Span ids;                     // in pool_
   };
 
   std::string_view text(const Item& item) const { return {texts_.data() + item.text, item.size}; }

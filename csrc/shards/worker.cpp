@@ -108,7 +108,8 @@ void Worker::flush() {
     size_t start = out_.size();
     words_.append(word, chunk->words_end, out_);
     word = chunk->words_end;
-    if (chunk->cache_as) cache_.add(chunk->text(), chunk->hash, chunk->cache_as, out_.data() + start, out_.size() - start);
+    if (chunk->cache_as)
+      cache_.add(chunk->text(), chunk->hash, chunk->cache_as, out_.data() + start, out_.size() - start);
   }
   words_.clear();
   gathered_ = 0;

@@ -1,0 +1,95 @@
+import os
+import sys
+import time
+from functools import partial
+
+import pytest
+
+from megatron_ara.cli.options import executor_from
+from megatron_ara.common.errors import UserError
+from megatron_ara.corpus import executors
+from megatron_ara.corpus.executors import Executor, group_files, ordered_map, spread
+from megatron_ara.corpus.paths import find_files
+from megatron_ara.corpus.reader import Corpus
+from megatron_ara.data.preprocess import preprocess
+from tests.tokenizer.bases import arabic_documents, build_base
+
+# Stand-ins for Slurm: sbatch runs a job array's script once for each task, and nothing is ever left in the queue.
+SBATCH = f"""#!{sys.executable}
+import os, re, subprocess, sys
+script = open(sys.argv[-1]).read()
+for task in range(int(re.search("array=0-([0-9]+)", script)[1]) + 1) if "launch_pickled" in script else ():
+    assert "--partition=cpu" in script and "--time=2:00:00" in script
+    subprocess.run(["bash", sys.argv[-1]], env=os.environ | {{"SLURM_ARRAY_TASK_ID": str(task)}}, capture_output=True)
+print("Submitted batch job 1")
+"""
+SLURM = {"sbatch": SBATCH, "srun": '#!/bin/bash\nexec "${@:4}"', "squeue": "#!/bin/bash\necho DependencyNeverSatisfied"}
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    for name, script in (SLURM | {"scontrol": "#!/bin/bash\necho node"}).items():
+        (tmp_path / "bin" / name).write_text(script)
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_NODELIST", "node")
+    monkeypatch.setattr(executors, "_SLURM_POLL_SECONDS", 0)
+    return executor_from("slurm", None, ["partition=cpu", "time=2:00:00", "cpus_per_task=2"])
+
+
+def test_results_keep_their_order_and_the_input_is_not_drained():
+    taken = []
+
+    def slow_first(number):
+        time.sleep(0.05 * (number == 0))
+        return -number
+
+    results = ordered_map(slow_first, (taken.append(number) or number for number in range(100)), workers=3)
+    assert next(results) == 0
+    assert len(taken) < 10
+    assert list(results) == [-number for number in range(1, 100)]
+
+
+def test_files_are_grouped_by_size(tmp_path):
+    for name, size in zip("abcde", (4, 6, 1, 30, 0), strict=True):
+        (tmp_path / f"{name}.txt").write_bytes(b"x" * size)
+    groups = group_files(find_files([str(tmp_path)]), 10)
+    assert ["".join(file.stem for file in group) for group in groups] == ["ab", "c", "d", "e"]
+
+
+def test_shards_made_through_slurm_equal_local_ones(slurm, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("\n".join(arabic_documents(20, seed=name)), encoding="utf-8")
+    corpus, vocabulary = Corpus((f"{tmp_path}/*.txt",)), build_base("llama2", tmp_path / "tokenizer")
+    written = []
+    for name, executor in (("here", None), ("there", slurm)):
+        assert preprocess(corpus, vocabulary, tmp_path / name / "ar", part_bytes=1, executor=executor).parts == 2
+        written.append({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()})
+    assert written[0] == written[1]
+
+
+def test_a_slurm_task_that_dies_fails_the_job(slurm, tmp_path):
+    with pytest.raises(UserError, match="1 of 1 tasks did not finish"):
+        spread(os._exit, 1, slurm, tmp_path / "logs")
+
+
+def test_a_mistake_in_a_task_reaches_the_user(tmp_path):
+    def fail(message, task):
+        raise UserError(f"{message} {task}")
+
+    with pytest.raises(UserError, match="wrong key in task 0"):
+        spread(partial(fail, "wrong key in task"), 2, Executor("local", jobs=1), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["partition=cpu"], "needs --executor-option time="),
+        (["partiton=cpu"], "did you mean 'partition'"),
+        (["cpu"], "KEY=VALUE"),
+    ],
+)
+def test_options_are_checked_before_anything_is_sent(options, message, slurm, tmp_path):
+    with pytest.raises(UserError, match=message):
+        spread(print, 1, executor_from("slurm", None, options), tmp_path / "logs")

@@ -1,0 +1,253 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import random
+import re
+
+import pyarrow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from megatron_ara._shards import Records
+from megatron_ara.common.errors import UserError
+from megatron_ara.corpus import formats
+from megatron_ara.corpus.reader import BadRecord, Corpus, Record, read_rows
+
+TEXTS = ["مرحبا بالعالم", 'قال: "نعم"، ثم; سكت\nسطر ثان', "a\u2028b\tc \\ 😀", "plain, text"]
+
+
+def lines(texts, **options):
+    return "".join(json.dumps({"id": number, "text": text}, **options) + "\n" for number, text in enumerate(texts))
+
+
+def table(separator=",", header=("id", "text"), texts=TEXTS):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator).writerows([header, *enumerate(texts)])
+    return out.getvalue()
+
+
+def as_parquet(texts):
+    out = io.BytesIO()
+    parquet.write_table(pyarrow.table({"raw": [b"\xff"] * len(texts), "text": texts}), out, row_group_size=2)
+    return out.getvalue()
+
+
+def corpus_of(folder, name, content, **options):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Corpus((str(folder / name),), **options)
+
+
+RAW = lines(TEXTS, ensure_ascii=False)
+SAME_CORPUS = {
+    "plain.jsonl": RAW,
+    "escaped.ndjson": lines(TEXTS),
+    "windows.JSONL": "\ufeff" + RAW.replace("\n", "\r\n\r\n").rstrip(),
+    "joined.jsonl": "".join("\ufeff" + lines([text]) for text in TEXTS),
+    "two members.jsonl.gz": gzip.compress(RAW.encode()[:50]) + gzip.compress(RAW.encode()[50:]),
+    "lines.json.zst": pyarrow.compress(RAW.encode(), "zstd", asbytes=True),
+    "[odd].jsonl.bz2": bz2.compress(RAW.encode()),
+    "array.json": "\ufeff" + json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "rows.parquet": as_parquet(TEXTS),
+    "comma.csv": table(),
+    "tabs.tsv": table("\t"),
+    "spreadsheet.csv": "\ufeffCollected text;\r\n;\r\n" + table(";", ("ID", " Text ")) + ";\r\n\r\n",
+}
+
+
+@pytest.mark.parametrize("block_bytes", [16, 2**20])
+@pytest.mark.parametrize("name", SAME_CORPUS)
+def test_every_form_gives_the_same_texts(name, block_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", block_bytes)
+    used = []
+    assert list(corpus_of(tmp_path, name, SAME_CORPUS[name]).texts(used.append)) == TEXTS
+    assert sum(used) == (tmp_path / name).stat().st_size or name == "rows.parquet"  # its footer is not counted
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [("line", ["أ", " ب", "ج\u2028د"]), ("paragraph", ["أ\n ب", "ج\u2028د"]), ("file", ["أ\n ب\n \nج\u2028د"])],
+)
+def test_text_files(unit, expected, tmp_path):
+    corpus = corpus_of(tmp_path, "book.txt", "\ufeff\r\nأ\r\n ب\r\n \r\nج\u2028د\r\n\r\n", text_unit=unit)
+    assert list(corpus.texts()) == expected
+
+
+def test_bad_records_come_with_file_line_and_reason(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 40)
+    good = b'{"text": "good"}'
+    content = [good, b"", good + good, b'{"text": null}', rb'{"text": "\ud800"}', b'{"text": "\xff"}', b"[1]", good]
+    corpus = corpus_of(tmp_path, "a.jsonl", b"\n".join([*content, b'{"text": ""}', b"[" * 9999, b'{"text": "cut']))
+    records = list(corpus.records(tmp_path / "a.jsonl"))
+    assert [(record.line, record.text) for record in records if isinstance(record, Record)] == [
+        (1, "good"),
+        (8, "good"),
+        (9, ""),
+    ]
+    bad = {record.line: record for record in records if isinstance(record, BadRecord)}
+    reasons = {
+        3: "one record a line",
+        4: "not a string",
+        5: "surrogate",
+        6: "UTF-8",
+        7: "object",
+        10: "deep",
+        11: "JSON",
+    }
+    assert bad.keys() == reasons.keys()
+    assert all(reason in bad[line].reason for line, reason in reasons.items())
+    assert json.loads(bad[6].to_json())["record"] == '{"text": "\\xff"}'
+    assert list(corpus.texts()) == ["good", "good"]
+    assert "7 bad of 10 records" in capsys.readouterr().err
+
+
+def test_table_rows_keep_their_line_numbers(tmp_path):
+    corpus = corpus_of(tmp_path, "a.csv", b'id,text\n1,"two\nlines"\n2,un,quoted\n3,\xff\n4,last\n')
+    found = [(record.line, getattr(record, "text", None)) for record in corpus.records(tmp_path / "a.csv")]
+    assert found == [(2, "two\nlines"), (4, None), (5, None), (6, "last")]
+
+
+def test_a_new_text_leaves_the_other_fields_alone(tmp_path):
+    corpus = corpus_of(tmp_path, "a.jsonl", ' {"n": 1.50, "meta": {"text": NaN}, "text" : "a\\nb", "z": "\\u0627"}\r\n')
+    [record] = corpus.records(tmp_path / "a.jsonl")
+    assert record.with_text('"ب"').decode() == ' {"n": 1.50, "meta": {"text": NaN}, "text" : "\\"ب\\"", "z": "\\u0627"}'
+
+
+@pytest.mark.parametrize("encoding", ["windows-1256", "utf-16"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.json"])
+def test_another_encoding_is_declared_and_never_guessed(name, encoding, tmp_path):
+    texts = ["مرحبا", "hello", "بالعالم"]
+    forms = {
+        "a.jsonl": lines(texts, ensure_ascii=False),
+        "a.csv": table(texts=texts),
+        "a.txt": "\n".join(texts),
+        "a.json": json.dumps([{"text": text} for text in texts], ensure_ascii=False),
+    }
+    with pytest.raises(UserError, match="--encoding"):
+        list(corpus_of(tmp_path, name, forms[name].encode(encoding)).texts())
+    assert list(Corpus((str(tmp_path / name),), encoding=encoding).texts()) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl.gz", gzip.compress(RAW.encode() * 50)[:-20], "cut or damaged"),
+        ("a.jsonl.zst", pyarrow.compress(RAW.encode() * 50, "zstd", asbytes=True)[:-5], "cut or damaged"),
+        ("a.jsonl.gz", RAW, "cut or damaged"),
+        ("a.parquet", as_parquet(TEXTS)[:-9], "cut or damaged"),
+        ("a.json", '[{"text": "a"},\n{"text"', "line 2"),
+        ("a.csv", 'id,text\n1,a\n2,"open\n3,c\n', "line 3"),
+        ("a.csv", "id,body\n1,a\n", "--text-key"),
+        ("a.csv", "text,text\n1,a\n", "two columns"),
+        ("a.jsonl", '{"Text": "a"}', "--text-key; did you mean 'Text'"),
+        ("a.jsonl", RAW * 20 + "oops\n" * 11, "11 bad of 91 records in .* line 81.*--max-bad"),
+        ("a.docx", "", "cannot tell the format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_a_cut_or_wrong_file_fails(name, content, message, tmp_path):
+    with pytest.raises(UserError, match=message) as raised:
+        list(corpus_of(tmp_path, name, content).texts())
+    assert name in str(raised.value)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_RECORD_BYTES", 2**20)
+    with pytest.raises(UserError, match="over 1 MiB"):
+        list(corpus_of(tmp_path, "a.jsonl", lines(["a" * 2**21])).texts())
+
+
+def test_folders_and_globs(tmp_path, capsys):
+    for name in ["b.jsonl", "deep/a.jsonl", ".hidden/c.jsonl", "README.txt", "out.manifest.json", "notes.docx"]:
+        corpus_of(tmp_path, name, lines([name]))
+    assert list(Corpus((str(tmp_path), f"{tmp_path}/**/*.jsonl")).texts()) == ["b.jsonl", "deep/a.jsonl"]
+    assert "notes.docx" in capsys.readouterr().err
+    with pytest.raises(UserError, match="matches no file"):
+        Corpus((str(tmp_path), f"{tmp_path}/*.parquet")).files()
+
+
+def test_what_clean_dropped_is_not_read(tmp_path):
+    for name in ["kept/a.jsonl", "dropped/a.jsonl", "clean.json"]:
+        corpus_of(tmp_path, name, lines([name]))
+    assert list(Corpus((str(tmp_path),)).texts()) == ["kept/a.jsonl"]
+
+
+def test_a_data_set_on_the_hub(tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    def download(name, repo_type, revision, allow_patterns):
+        assert (name, repo_type, revision) == ("owner/name", "dataset", "v1")
+        for file in filter_repo_objects(
+            ["ar/train/0.parquet", "ar/0.parquet", "en/0.parquet"], allow_patterns=allow_patterns
+        ):
+            corpus_of(tmp_path, file, as_parquet([file]))
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for inside in ("ar", "ar/**/*.parquet"):
+        assert list(Corpus((f"hf://datasets/owner/name@v1/{inside}",)).texts()) == [
+            "ar/0.parquet",
+            "ar/train/0.parquet",
+        ]
+    assert not (tmp_path / "en").exists()
+
+
+def test_held_out_follows_the_text_alone(tmp_path):
+    def is_held_out(text, share):  # as docs/corpora.md gives it
+        content = text.encode()
+        value = len(content)
+        for word in [*(content[at : at + 8] for at in range(0, len(content) + 1, 8)), b""]:
+            product = (value ^ int.from_bytes(word, "little")) * 0x9E3779B97F4A7C15
+            value = product % 2**64 ^ product >> 64
+        return value / 2**64 < share
+
+    texts = [f"وثيقة رقم {number}" for number in range(20_000)]
+    kept = list(corpus_of(tmp_path, "a.jsonl", lines(texts), held_out=0.1).texts())
+    assert kept == [text for text in texts if not is_held_out(text, 0.1)]
+    assert len(kept) == pytest.approx(18_000, abs=150)
+    assert list(corpus_of(tmp_path, "b.txt", "\n".join(texts[::-1]), held_out=0.1).texts()) == kept[::-1]
+
+
+def test_rows_need_no_text_key(tmp_path):
+    corpus_of(tmp_path, "a.csv", "question;answer\nكم, تقريبا;٤\n")
+    assert list(read_rows(tmp_path / "a.csv")) == [{"question": "كم, تقريبا", "answer": "٤"}]
+
+
+def assert_parsed_as_python_does(line):
+    try:
+        text = json.loads(line.decode().removeprefix("\ufeff"))["text"]
+        expected = [text.encode().decode()]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        expected = []
+    assert [text for *_, text in Records(line, "text", 0).good()] == expected, line
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["text", "é"]), inner),
+    max_leaves=6,
+)
+
+
+@given(VALUES, st.text(st.characters(), max_size=200) | VALUES, st.booleans())
+def test_the_parser_agrees_with_python(other, text, escaped):
+    line = json.dumps({"other": other, "text": text}, ensure_ascii=escaped)
+    assert_parsed_as_python_does(line.encode(errors="surrogatepass"))
+
+
+def test_the_parser_agrees_with_python_on_damaged_lines():
+    draw = random.Random(0)
+    record = {"n": [-1.5e-7, 0, {"a": None}, True], "text": 'نص 😀中\n\ud7ff\ue000\u0800\U0010ffff"' * 4}
+    seeds = [json.dumps(record, ensure_ascii=escaped).encode() for escaped in (True, False)]
+    for _ in range(20_000):
+        line = bytearray(draw.choice(seeds))
+        for _ in range(draw.randint(1, 2)):
+            at = draw.randrange(len(line))
+            line[at : at + draw.randint(0, 2)] = bytes([draw.choice([draw.randrange(256), *draw.sample(line, 2)])])[
+                : draw.randint(0, 3)
+            ]
+        assert_parsed_as_python_does(re.sub(b"\n", b"", line))
