@@ -15,7 +15,12 @@ from megatron_ara.common.hub import model_folder
 # Beside a Qwen2 config, transformers 5 ignores tokenizer_class and rebuilds Qwen's rules, unless there is an auto_map.
 # It then takes the generic class without running the module, which serves only those who pass trust_remote_code.
 _GENERIC_CLASS = {"AutoTokenizer": [None, "tokenization_generic.GenericTokenizer"]}
-_GENERIC_MODULE = b"from transformers import PreTrainedTokenizerFast\n\n\nclass GenericTokenizer(PreTrainedTokenizerFast):\n    pass\n"
+_GENERIC_MODULE = b"""from transformers import PreTrainedTokenizerFast
+
+
+class GenericTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,161 @@
+"""The run command, from raw text to a model."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from megatron_ara.config.load import load_recipe
+from megatron_ara.engine.journal import read_lines
+from megatron_ara.pipeline.folder import RunFolder
+from tests.tiny import losses, train, write_corpus, write_recipe
+from tests.tokenizer.bases import arabic_documents
+
+ALL_STEPS = {"clean": {}, "tokenizer": {"new_tokens": 60}, "embeddings": {"method": "pieces"}, "held_out": 0.1}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    return write_recipe(tmp_path, **ALL_STEPS)
+
+
+def made(error):
+    return [line.rpartition("/out/")[2] for line in error.splitlines() if line.startswith("Making")]
+
+
+def test_one_command_gives_a_model_and_a_table_and_does_nothing_twice(recipe, cli):
+    out = recipe.parent / "out"
+    status, printed, error = cli("run", recipe, "--json")
+    assert status == 0
+    assert made(error) == ["clean", "tokenizer", "shards/ar", "shards/en", "init", "hf", "comparison.json"]
+    arabic, english = (json.loads(printed)["comparison"]["languages"][language] for language in ("ar", "en"))
+    assert arabic["tokens_per_word"]["after"] < 0.7 * arabic["tokens_per_word"]["before"]
+    assert english["tokens_per_word"]["after"] == english["tokens_per_word"]["before"]
+    assert RunFolder(out).recipe() == load_recipe(recipe)
+
+    generate = transformers.pipeline("text-generation", str(out / "hf"), device="cpu")
+    assert len(generate("كتب", max_new_tokens=4, min_new_tokens=4, return_tensors=True)[0]["generated_token_ids"]) > 4
+
+    metrics = (out / "pretrain" / "metrics.jsonl").read_bytes()
+    os.utime(recipe.parent / "ar.jsonl", (0, 0))  # as a copy to another disk does
+    status, printed, error = cli("run", recipe)
+    assert (status, made(error), (out / "pretrain" / "metrics.jsonl").read_bytes()) == (0, [], metrics)
+    assert f"{arabic['bits_per_byte']['after']:.3f}" in printed
+
+
+def test_before_training_a_change_redoes_only_what_depends_on_it(recipe, cli):
+    assert made(cli("run", recipe, "--only", "extend-tokenizer")[2]) == ["clean", "tokenizer"]
+    assert made(cli("run", recipe, "--only", "prepare", "precision=fp8", "parallel.tensor=2")[2]) == [
+        "shards/ar",
+        "shards/en",
+        "init",
+    ]
+    assert made(cli("run", recipe, "--only", "prepare", "embeddings.method=mean")[2]) == ["init"]
+    again = cli("run", recipe, "--only", "prepare", "tokenizer.new_tokens=50")[2]
+    assert made(again) == ["tokenizer", "shards/ar", "shards/en", "init"]
+    assert not (recipe.parent / "out" / "pretrain").exists()
+
+
+def test_once_training_has_begun_its_inputs_stay_but_sources_can_join(recipe, cli):
+    out = recipe.parent / "out"
+    assert cli("run", recipe, "pretrain.stop_at_step=3")[0] == 3
+    kept = [(out / name).read_bytes() for name in ("tokenizer/tokenizer.json", "recipe.yaml")]
+    status, _, error = cli("run", recipe, "tokenizer.new_tokens=50")
+    assert status == 2 and "new_tokens: was 60, is now 50" in error
+    assert [(out / name).read_bytes() for name in ("tokenizer/tokenizer.json", "recipe.yaml")] == kept
+    assert "training has not ended" in cli("run", recipe, "--only", "export")[2]
+
+    more = write_corpus(recipe.parent / "more.jsonl", arabic_documents(seed=5))
+    joined = [f"sources.more={{path: {more}, language: ar}}", "pretrain.stages.b.mix={more: 1}"]
+    status, _, error = cli("run", recipe, *joined, "--only", "pretrain")
+    assert (status, made(error)) == (0, ["clean-2", "shards/more"])
+    assert read_lines(out / "pretrain" / "metrics.jsonl")[-1]["tokens_by_source"] == {"more": 384}
+
+    write_corpus(recipe.parent / "ar.jsonl", arabic_documents(seed=6))
+    status, _, error = cli("run", recipe, *joined)
+    assert status == 2 and "sources.ar: was" in error
+
+
+def test_a_run_that_was_moved_goes_on(recipe, tmp_path):
+    whole = train(recipe, tmp_path / "whole", "pretrain.stages.a.train=new_rows")
+    train(recipe, tmp_path / "first", "pretrain.stages.a.train=new_rows", "pretrain.stop_at_step=2")
+    shutil.move(tmp_path / "first", tmp_path / "second")
+    assert losses(train(recipe, tmp_path / "second", "pretrain.stages.a.train=new_rows")) == losses(whole)
+
+
+def test_a_run_can_start_from_another_runs_model_and_shards(recipe, tmp_path, cli):
+    expected = train(recipe, tmp_path / "first")
+    reuse = [f"sources.{name}.path={tmp_path}/first/shards/{name}/{name}" for name in ("ar", "en")]
+    reuse += ["tokenizer=null", "embeddings=null"]
+    assert losses(train(recipe, tmp_path / "second", *reuse, f"base_model={tmp_path}/first/init")) == losses(expected)
+    assert "another tokenizer" in cli("run", recipe, *reuse)[2]
+
+
+def test_defaults_and_a_random_start_need_no_weights(tmp_path, cli):
+    recipe = write_recipe(tmp_path, pretrain={"stop_at_step": 2})
+    (tmp_path / "base" / "model.safetensors").unlink()
+    assert "cannot read the weights" in cli("run", recipe)[2]
+    assert cli("run", recipe, "random_weights=true")[0] == 3
+    first = read_lines(tmp_path / "out" / "pretrain" / "metrics.jsonl")[0]
+    uniform = torch.tensor(json.loads((tmp_path / "base" / "config.json").read_text())["vocab_size"]).log().item()
+    assert (first["tokens"], first["loss"]) == (8 * 64, pytest.approx(uniform, abs=0.05))
+
+
+def test_repeats_are_announced_before_training(recipe, cli):
+    error = cli("run", recipe, "pretrain.stages.b.tokens=1M", "pretrain.stop_at_step=1")[2]
+    assert error.index("ar will be repeated") < error.index("Stage a")
+
+
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ("base_model=./nowhere", "does not exist"),
+        ("sources.en.path=nowhere.jsonl", "nowhere.jsonl matches no file"),
+        ("parallel.tensor=2", "does not divide the 1 rank"),
+        ("parallel.interleave=2", "needs a pipeline"),
+        ("pretrain.stages.b.batch_tokens=100", "stage 'b': batch_tokens: 100 does not divide.* 144 does"),
+        ("pretrain.stages.b.shares={category: {news: 1}}", "no source has it"),
+        ("pretrain.branch_from=nowhere", "nowhere"),
+        pytest.param(
+            "precision=fp8", "fp8 cannot run here", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="it can")
+        ),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_work(recipe, cli, override, message):
+    status, _, error = cli("run", recipe, override)
+    assert status == 2 and len(error.splitlines()) == 1
+    assert re.search(message, error)
+
+
+def test_a_folder_that_the_run_did_not_write_is_left_alone(recipe, cli):
+    theirs = write_corpus(recipe.parent / "out" / "tokenizer" / "notes.jsonl", ["mine"])
+    assert "was not written by this run" in cli("run", recipe)[2]
+    assert "holds a recipe.yaml" in cli("run", recipe, f"out={recipe.parent}")[2]
+    assert theirs.exists()
+
+
+def test_torchrun_launches_it(recipe, tmp_path):
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, *launch, "-m", "megatron_ara", "run", recipe, "parallel.tensor=2", "--json"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=280).stdout
+    assert json.loads(printed)["model"] == str(tmp_path / "out" / "hf")
+    metrics = read_lines(tmp_path / "out" / "pretrain" / "metrics.jsonl")
+    assert losses(metrics) == pytest.approx(losses(train(recipe, tmp_path / "alone")), abs=1e-5)
+
+
+def test_help_starts_without_torch():
+    code = "import sys, megatron_ara.cli.app; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
