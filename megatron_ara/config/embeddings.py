@@ -22,8 +22,8 @@ class Embeddings(Section):
     english_vectors: Vectors | None = None  # trained on the corpus if absent
     arabic_vectors: Vectors | None = None
     weighting: Weighting = "softmax"
-    neighbours: int = Field(10, gt=0)
-    temperature: float = Field(0.1, gt=0)
+    neighbours: int = Field(default=10, gt=0)
+    temperature: float = Field(default=0.1, gt=0)
 
     @model_validator(mode="after")
     def _keys_suit_the_method(self) -> Self:

@@ -28,11 +28,13 @@ LEAST_TOKENS = 256
 WINDOW = 256
 WINDOWS_A_STEP = 2
 MOST_PASSES = 2
-STEP_SIZE = 0.02  # in standard deviations of the old rows, for a run of REFERENCE_STEPS
+MAP_STEP = 0.018  # in standard deviations of the old rows, for a run of up to REFERENCE_STEPS
+OWN_STEP = 0.08
+TRUSTED_COUNT = 64
 REFERENCE_STEPS = 60
 WARM_UP_STEPS = 4
 FOLLOWERS = 64  # drawn for each soft target
-SOFT_SHARE = 0.6  # of the target, after a token that was counted far more often than FOLLOWERS
+SOFT_SHARE = 0.6  # of the target, after a frequent token
 GUARD_WEIGHT = 2.0
 GUARD_STATES = (1024, 8192)  # the fewest and the most; an eighth of the budget between them
 GUARD_STATES_A_STEP = 256
@@ -118,15 +120,22 @@ def _train(
     guard: torch.Tensor,
     start: int,
 ) -> Rows:
-    """Muon, because hidden states lean so far one way that plain gradients point almost nowhere else."""
+    """A row is its start, plus the shared map of its features, plus a correction of its own."""
     width, steps = guard.shape[1], len(batches)
     maps = {role: features.new_zeros(features.shape[1], width) for role in scales}
-    peak = STEP_SIZE * math.sqrt(min(width, width**2 / features.shape[1])) * (REFERENCE_STEPS / max(steps, 30)) ** 0.25
-    optimiser = torch.optim.Muon(maps.values(), weight_decay=0, momentum=0.9, ns_steps=6)
+    own = {role: torch.zeros_like(start_rows[role]) for role in scales}
+    trust = _trust(bigrams.counts[model.old_tokens :, None]).to(model.device)
+    # Muon, because hidden states lean so far one way that plain gradients point almost nowhere else.
+    # Its updates have singular values of 1, so their entries shrink with the root of the longer side.
+    peaks = {
+        torch.optim.Muon(maps.values(), weight_decay=0, momentum=0.9, ns_steps=6): MAP_STEP * math.sqrt(width),
+        torch.optim.Adam(own.values(), betas=(0.9, 0.99), fused=True): OWN_STEP,
+    }
     guard_partition = model.old_partition(guard)
 
     def current() -> Rows:
-        return start_rows | {role: start_rows[role].addmm(features, maps[role], alpha=scales[role]) for role in maps}
+        moves = {role: (trust * own[role]).addmm_(features, maps[role]) for role in scales}
+        return start_rows | {role: start_rows[role].add(move, alpha=scales[role]) for role, move in moves.items()}
 
     with progress("Fitting the new rows", steps) as advance:
         for step, batch in enumerate(batches):
@@ -135,18 +144,28 @@ def _train(
             gradients = model.gradients(ids, *_soft_targets(ids.flatten(), batch.flatten(), bigrams))
             drawn = torch.randint(len(guard), (GUARD_STATES_A_STEP,))
             gradients[model.head_role] += GUARD_WEIGHT * model.leak_gradient(guard[drawn], guard_partition[drawn])
-            for role, shared in maps.items():
-                shared.grad = features.T @ gradients[role]
-            optimiser.param_groups[0]["lr"] = peak * min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps)
-            optimiser.step()
+            for role in scales:
+                maps[role].grad, own[role].grad = features.T @ gradients[role], gradients[role]
+            for optimiser, peak in peaks.items():
+                optimiser.param_groups[0]["lr"] = peak * _schedule(step, steps)
+                optimiser.step()
             advance(1)
     return current()
 
 
+def _schedule(step: int, steps: int) -> float:
+    """A short warm-up and a straight line to zero. Longer runs take smaller steps."""
+    return min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps) * min(REFERENCE_STEPS / steps, 1) ** 0.25
+
+
+def _trust(counts: torch.Tensor) -> torch.Tensor:
+    """How far to rely on what was counted of a token: 0 for one never seen, near 1 for a frequent one."""
+    return counts / (counts + TRUSTED_COUNT)
+
+
 def _soft_targets(ids: torch.Tensor, truth: torch.Tensor, bigrams: Bigrams) -> tuple[torch.Tensor, torch.Tensor]:
     """The true next token, and others that follow the same token in the sample: less noise for the same pass."""
-    counts = bigrams.counts[ids, None]
-    soft = SOFT_SHARE * counts / (counts + FOLLOWERS)
+    soft = SOFT_SHARE * _trust(bigrams.counts[ids, None])
     targets = torch.cat([truth[:, None], bigrams.followers(ids, FOLLOWERS)], 1)
     return targets, torch.cat([1 - soft, (soft / FOLLOWERS).expand(-1, FOLLOWERS)], 1)
 
