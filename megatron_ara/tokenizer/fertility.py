@@ -79,7 +79,7 @@ def _cut_to(vocabulary: Vocabulary, size: int) -> Tokenizer:
 
 def _tokens_per_word(texts: Iterable[str], tokenizer: Tokenizer, name: str) -> float:
     tokens = words = 0
-    for batch in _batches(texts):
+    for batch in in_batches(texts, BATCH_CHARACTERS):
         tokens += sum(map(len, tokenizer.encode_batch_fast(batch, add_special_tokens=False)))
         words += sum(len(text.split()) for text in batch)
     if not words:
@@ -87,12 +87,13 @@ def _tokens_per_word(texts: Iterable[str], tokenizer: Tokenizer, name: str) -> f
     return tokens / words
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+def in_batches(texts: Iterable[str], characters: int) -> Iterator[list[str]]:
+    """Lists of texts, each closed once it holds `characters`. The last may be empty."""
     batch, size = [], 0
     for text in texts:
         batch.append(text)
         size += len(text)
-        if size >= BATCH_CHARACTERS:
+        if size >= characters:
             yield batch
             batch, size = [], 0
     yield batch

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from itertools import islice
 
 import pytest
@@ -15,7 +16,7 @@ from megatron_ara.tokenizer import rules
 from megatron_ara.tokenizer.extend import extend_tokenizer
 from megatron_ara.tokenizer.fertility import tokens_per_word
 from megatron_ara.tokenizer.pieces import old_pieces, token_bytes
-from tests.tokenizer.bases import BYTE_LEVEL, ENGLISH, KINDS, arabic_documents, ids_of, write_corpus
+from tests.tokenizer.bases import BYTE_LEVEL, ENGLISH, KINDS, arabic_documents, build_base, ids_of, write_corpus
 
 ARABIC = re.compile("[\u0600-\u06ff\u0750-\u077f\u0870-\u08ff\ufb50-\ufdff\ufe70-\ufefe]")
 DROPPED = b"\x04\x06\xf1\xf2"  # by the small SmolLM2
@@ -107,15 +108,20 @@ def test_old_pieces_refuse_another_models_tokenizer(base_of, extended):
 
 @every_kind
 @with_and_without_phrases
-def test_transformers_gives_the_same_ids(extended, kind, multi_word):
+def test_transformers_gives_the_same_ids(tmp_path, kind, multi_word):
     from transformers import AutoTokenizer
 
-    vocabulary, _ = extended(kind, multi_word=multi_word)
-    loaded = AutoTokenizer.from_pretrained(vocabulary.folder)
+    base = build_base(kind, tmp_path / "base")
+    family = {"qwen": "qwen2", "mistral": "mistral", "modernbert": "modernbert"}.get(kind, "llama")
+    (base.folder / "config.json").write_text(json.dumps({"model_type": family}))
+    vocabulary = extend(base, arabic_documents(), tmp_path, new_tokens=400, multi_word=multi_word)
+    alone = AutoTokenizer.from_pretrained(vocabulary.folder)
+    shutil.copy(base.folder / "config.json", vocabulary.folder)  # beside a model, its type picks the class
+    in_model = AutoTokenizer.from_pretrained(vocabulary.folder)
     plain = Tokenizer.from_file(str(vocabulary.folder / "tokenizer.json"))
     for text in [*arabic_documents(5, seed=1), ENGLISH, "عام 2024 و٢٠٢٤", "قَالَ<|eot_id|><|im_end|></s> في[SEP]"]:
-        assert loaded(text).input_ids == plain.encode(text).ids
-    assert len(loaded) == vocabulary.size
+        assert alone(text).input_ids == in_model(text).input_ids == plain.encode(text).ids
+    assert len(alone) == len(in_model) == vocabulary.size
 
 
 @every_kind
