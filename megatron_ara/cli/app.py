@@ -1,12 +1,13 @@
 """The megatron-ara command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
 import typer
 from pydantic import ValidationError
 
-from megatron_ara.cli import clean, embeddings, evaluation, report, shards, tokenizer, training
+from megatron_ara.cli import chat, clean, embeddings, evaluation, report, shards, tokenizer, training
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import note
 
@@ -25,12 +26,13 @@ def run_app(app: typer.Typer, arguments: Sequence[str] | None = None, name: str 
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(200_000)  # reading a large tokenizer.json would set off one full collection after another
     app = typer.Typer(
         help="Teach an English language model Arabic.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for module in (training, clean, tokenizer, embeddings, shards, evaluation, report):
+    for module in (training, clean, tokenizer, embeddings, shards, evaluation, report, chat):
         app.add_typer(module.commands)
     run_app(app, arguments, "megatron-ara")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
+from megatron_ara.common.errors import UserError
 
 STOPPED = 3  # exit status: saved and left before the end
 
@@ -22,7 +23,8 @@ def run(
         str | None,
         typer.Option(
             metavar="STEP",
-            help="clean, extend-tokenizer, preprocess, init-embeddings, prepare (all 4), pretrain, export or eval.",
+            help="clean, extend-tokenizer, preprocess, init-embeddings, prepare (those four),"
+            " pretrain, export, eval or report.",
         ),
     ] = None,
     as_json: JsonFlag = False,
@@ -30,7 +32,15 @@ def run(
     """Run every step of a recipe. The same command again goes on where it stopped."""
     from megatron_ara.config.load import load_recipe
 
-    loaded = load_recipe(recipe, overrides or ())  # before torch, so that a slip of the pen is told at once
+    try:
+        loaded = load_recipe(recipe, overrides or ())  # before torch, so that a slip of the pen is told at once
+    except UserError:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            raise
+        from megatron_ara.engine.world import join_world
+
+        with join_world():  # so that one rank says it for all
+            raise
 
     from megatron_ara.pipeline import run as pipeline
 
@@ -59,9 +69,9 @@ def _print_comparison(languages: dict[str, Any]) -> None:
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder, for its newest checkpoint, or one checkpoint.")],
     out: Annotated[Path, typer.Option(metavar="DIR")],
-    kind: Annotated[Literal["hf", "megatron"], typer.Option("--format")] = "hf",
+    kind: Annotated[Literal["hf", "megatron", "peft"], typer.Option("--format")] = "hf",
 ) -> None:
-    """Write a checkpoint as a Hugging Face model, or for a stock Megatron GPTModel. Needs no GPU."""
+    """Write a checkpoint as a Hugging Face model, for a stock Megatron GPTModel, or as a PEFT adapter. Needs no GPU."""
     from megatron_ara.engine import export as step
     from megatron_ara.pipeline.folder import find_checkpoint
 

@@ -21,3 +21,9 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"'{model}' is not a folder, and the Hugging Face hub did not give it: {reason}") from error
+
+
+def hub_id(folder: Path) -> str | None:
+    """The id that a folder in the hub's cache was downloaded by: it is models--OWNER--NAME/snapshots/COMMIT."""
+    kind, *names = folder.parent.parent.name.split("--")
+    return "/".join(names) if kind == "models" and folder.parent.name == "snapshots" else None

@@ -54,7 +54,8 @@ class Vocabulary:
     @cached_property
     def size(self) -> int:
         """The highest id plus one. A model's config, and a padded matrix, may have more rows."""
-        return max(self.tokenizer.get_vocab().values()) + 1
+        added, tokens = self.tokenizer.get_added_tokens_decoder(), self.spec["model"]["vocab"]
+        return max([*added, max(tokens.values()) if isinstance(tokens, dict) else len(tokens) - 1]) + 1
 
     @cached_property
     def sha256(self) -> str:
@@ -88,6 +89,7 @@ class Vocabulary:
         # transformers' model-specific classes rebuild the pre-tokenizer and these flags rebuild the post-processor.
         rebuilding = ("auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "vocab_size")
         settings = {key: value for key, value in self.settings.items() if key not in rebuilding}
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])  # or version 4 adds token types
         if self._is_qwen2():
             settings["auto_map"] = _GENERIC_CLASS
             write_bytes(out / "tokenization_generic.py", _GENERIC_MODULE)

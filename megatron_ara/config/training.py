@@ -1,10 +1,10 @@
 """The recipe's keys for training: layout, optimizer, checkpoints and pretraining's stages."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
-from megatron_ara.config.base import Count, RecipePath, Section, Size
+from megatron_ara.config.base import Count, RecipePath, Section, Size, listed
 
 _LANGUAGES = {"arabic": "ar", "ara": "ar", "english": "en", "eng": "en"}
 
@@ -80,6 +80,24 @@ class Spikes(Section):
     rollbacks: int = Field(default=3, ge=0)  # in one stage, before the run gives up
 
 
+Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Lora(Section):
+    """Train low-rank adapters beside the frozen layers."""
+
+    rank: int = Field(default=16, ge=1, le=4096)
+    alpha: float = Field(default=32, gt=0)
+    rank_stabilized: bool = False  # rsLoRA
+    targets: Annotated[tuple[Target, ...], BeforeValidator(listed), Field(min_length=1)] = get_args(Target)
+    embeddings: bool = False  # train both matrices whole; rows that were never trained are trained either way
+    nf4: bool = False  # QLoRA: hold the frozen layers in four bits
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rank_stabilized else self.rank)
+
+
 class Training(Section):
     """What every objective's section has."""
 
@@ -87,6 +105,7 @@ class Training(Section):
     checkpoint: Checkpointing = Checkpointing()
     validation: Validation = Validation()
     spikes: Spikes = Spikes()
+    lora: Lora | None = None
     stop_at_step: Count | None = None
 
 
@@ -105,6 +124,7 @@ class Stage(Section):
     decay: bool = False
     train: Literal["all", "new_rows"] = "all"
     rope_theta: float | None = Field(default=None, gt=0)  # from this stage on
+    pose: Size | None = None  # skip positions, so that seq_len tokens rehearse a context this long
     parallel: Parallel | None = None
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from megatron_ara.engine.checkpoint import Checkpoint
 
 _USE = {
     "hf": "Load it with `AutoModelForCausalLM` and `AutoTokenizer` from transformers.",
+    "peft": "It is an adapter: load it with `AutoPeftModelForCausalLM` from peft.",
     "megatron": "It is a `torch_dist` checkpoint for Megatron-Core's `GPTModel`; `config.json` gives its shape.",
 }
 

@@ -40,7 +40,7 @@ class Fused:
     def part_shapes(self, layer: int | None) -> dict[str, tuple[int, ...]]:
         return {name.format(layer): self._shape(rows) for name, rows in self.parts.items()}
 
-    def join(self, weights: Weights, layer: int | None) -> torch.Tensor:
+    def join(self, weights: Weights | dict[str, torch.Tensor], layer: int | None) -> torch.Tensor:
         parts = [weights[name.format(layer)][:rows] for name, rows in self.parts.items()]  # less any padding rows
         if len(parts) == 1:
             return parts[0]

@@ -1,25 +1,26 @@
 """A checkpoint's master weights as a Hugging Face folder, or for a stock GPTModel. One CPU, a tensor at a time."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors.torch import save_file
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import publish_folder, read_json, write_json
+from megatron_ara.common.hub import hub_id
 from megatron_ara.common.models import load_causal_model
 from megatron_ara.common.vocabulary import Vocabulary
-from megatron_ara.common.weights import Weights, write_weights
-from megatron_ara.engine.architecture import exported_config
+from megatron_ara.common.weights import write_weights
+from megatron_ara.engine.architecture import Architecture, exported_config, read_architecture
 from megatron_ara.engine.card import model_card
-from megatron_ara.engine.checkpoint import MODEL_FILES, Checkpoint, copy_description
-from megatron_ara.engine.conversion import LAYERS, Fused, every_tensor, open_weights, tensor_table
+from megatron_ara.engine.checkpoint import MODEL_FILES, copy_description
+from megatron_ara.engine.conversion import LAYERS, every_tensor, tensor_table
+from megatron_ara.engine.saved import SavedModel
 from megatron_ara.engine.slots import Box
-from megatron_ara.engine.tensors import TensorReader, write_tensors
+from megatron_ara.engine.tensors import write_tensors
 
-Format = Literal["hf", "megatron"]
-Read = Callable[[Fused, int | None], torch.Tensor]
+Format = Literal["hf", "megatron", "peft"]
 
 _PROBE = "عام 2024 و٢٠٢٤، كَتَبَ الطالبُ:  hello\tworld"
 _LAYER_MODULES = (
@@ -29,55 +30,61 @@ _LAYER_MODULES = (
 
 
 def export(checkpoint: Path, out: Path, kind: Format = "hf") -> None:
-    """The weights take the base's number format. Config, tokenizer and a model card go with them."""
+    """The weights take the base's number format. Tokenizer and a model card go with them."""
     with publish_folder(out) as folder:
-        saved = Checkpoint.open(checkpoint)
-        saved.verify()
-        vocabulary, read = Vocabulary(checkpoint / MODEL_FILES), _reader(saved)
-        copy_description(vocabulary, folder)
-        write_json(folder / "config.json", exported_config(read_json(folder / "config.json"), saved.architecture))
-        if vocabulary.settings.get("model_max_length", saved.architecture.context) < saved.architecture.context:
-            settings = read_json(folder / "tokenizer_config.json")
-            write_json(folder / "tokenizer_config.json", settings | {"model_max_length": saved.architecture.context})
-        (folder / "README.md").write_text(model_card(saved, kind), encoding="utf-8")
+        saved, vocabulary = SavedModel(checkpoint), Vocabulary(checkpoint / MODEL_FILES)
+        _describe(saved.architecture, vocabulary, folder)
+        (folder / "README.md").write_text(model_card(saved.checkpoint, kind), encoding="utf-8")
         if kind == "megatron":
-            _write_megatron(saved, read, folder)
+            _write_megatron(saved, folder)
+        elif kind == "peft":
+            _write_peft(saved, folder)
         else:
             tensors = every_tensor(saved.architecture)
-            write_weights(folder, (part for fused, at in tensors for part in fused.separate(read(fused, at), at)))
-            _check_in_transformers(folder, vocabulary, getattr(torch, saved.dtype))
+            write_weights(folder, (part for fused, at in tensors for part in fused.separate(saved.read(fused, at), at)))
+            _check_in_transformers(folder, vocabulary, saved.dtype)
 
 
-def _reader(saved: Checkpoint) -> Read:
-    """Tensors that were never trained are not in the checkpoint, and come from its base."""
-    trained, dtype = TensorReader(saved.folder), getattr(torch, saved.dtype)
-    base = None
-    if not tensor_table(saved.architecture).keys() <= trained.shapes.keys():
-        folder = (saved.folder / saved.base_model).resolve()
-        if not folder.is_dir() or Weights(folder).hash() != saved.base_hash:
-            raise UserError(f"{saved.folder} holds only the weights it trained; the rest, {folder}, is gone or changed")
-        base = open_weights(folder, saved.architecture)
-
-    def read(fused: Fused, layer: int | None) -> torch.Tensor:
-        if base and fused.key not in trained.shapes:
-            return fused.join(base, layer).to(dtype)
-        return trained.whole(fused.key, layer, dtype)
-
-    return read
+def _describe(model: Architecture, vocabulary: Vocabulary, folder: Path) -> None:
+    copy_description(vocabulary, folder)
+    write_json(folder / "config.json", exported_config(read_json(folder / "config.json"), model))
+    if vocabulary.settings.get("model_max_length", model.context) < model.context:
+        settings = read_json(folder / "tokenizer_config.json")
+        write_json(folder / "tokenizer_config.json", settings | {"model_max_length": model.context})
 
 
-def _write_megatron(saved: Checkpoint, read: Read, folder: Path) -> None:
+def _write_peft(saved: SavedModel, folder: Path) -> None:
+    if saved.lora is None:
+        raise UserError(f"{saved.checkpoint.folder} was not trained with lora, so it has no adapter: use --format hf")
+    base = saved.base.folder
+    if read_architecture(base, saved.architecture.vocabulary).rope != saved.architecture.rope:
+        raise UserError("an adapter cannot carry the RoPE base that training changed: use --format hf")
+    (folder / "config.json").unlink()  # beside an adapter, it would make transformers look for whole weights
+    save_file(dict(saved.peft_tensors()), folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": hub_id(base) or str(base),
+        "r": saved.lora.rank,
+        "lora_alpha": saved.lora.alpha,
+        "use_rslora": saved.lora.rank_stabilized,
+        "target_modules": saved.lora.targets,
+    }
+    write_json(folder / "adapter_config.json", config)
+
+
+def _write_megatron(saved: SavedModel, folder: Path) -> None:
     model, table = saved.architecture, tensor_table(saved.architecture)
     boxes = []
     for fused, layer in every_tensor(model):
         stack = () if layer is None else (layer,)
-        outline = torch.empty((1,) * len(stack) + fused.shape, dtype=getattr(torch, saved.dtype), device="meta")
+        outline = torch.empty((1,) * len(stack) + fused.shape, dtype=saved.dtype, device="meta")
         boxes.append(
             Box(fused.key, (model.layers,) * len(stack) + fused.shape, stack + (0,) * len(fused.shape), outline)
         )
 
     def content(box: Box) -> torch.Tensor:
-        return read(table[box.key], box.corner[0] if table[box.key].per_layer else None).reshape(box.data.shape)
+        return saved.read(table[box.key], box.corner[0] if table[box.key].per_layer else None).reshape(box.data.shape)
 
     # The stock model asks each of these modules for its FP8 state, and accepts none.
     states = [

@@ -1,14 +1,14 @@
 """What the loop is given: stages to run, and an objective that supplies rows and scores them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 from megatron_ara.config.recipe import Logging
-from megatron_ara.config.training import Parallel, Training
+from megatron_ara.config.training import Lora, Parallel, Training
 from megatron_ara.data.packing import Row
 from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.layout import Numerics
@@ -46,6 +46,39 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
+class Trainable:
+    """What a stage changes."""
+
+    layers: Literal["all", "adapters", "none"] = "all"
+    rows: list[list[int]] | None = None  # runs [start, stop) of the input and output matrices; None is all of them
+    lora: Lora | None = None
+
+    @classmethod
+    def of(cls, lora: Lora | None, untrained_ids: Iterable[int]) -> "Trainable":
+        """Everything or, under LoRA, the adapters and the rows of tokens that the model has never learnt."""
+        if lora is None:
+            return cls()
+        return cls("adapters", None if lora.embeddings else _runs(untrained_ids), lora)
+
+    @classmethod
+    def only_rows(cls, ids: Iterable[int]) -> "Trainable":
+        return cls("none", _runs(ids))
+
+    def identity(self) -> Json:
+        return {"layers": self.layers, "rows": self.rows, "lora": self.lora and self.lora.model_dump(mode="json")}
+
+
+def _runs(ids: Iterable[int]) -> list[list[int]]:
+    runs: list[list[int]] = []
+    for number in sorted(set(ids)):
+        if runs and runs[-1][1] == number:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, number + 1])
+    return runs
+
+
+@dataclass(frozen=True)
 class Phase:
     """A stage, as the loop sees it."""
 
@@ -56,7 +89,7 @@ class Phase:
     layout: Parallel
     numerics: Numerics
     data: Json  # whatever decides its batches; it may not change once the stage has begun
-    first_new_row: int | None = None  # if given, only the vocabulary's rows from here on are trained
+    trainable: Trainable = Trainable()
 
     def identity(self) -> Json:
         """What a resumed run must have in common with the one that began this stage."""
@@ -65,7 +98,7 @@ class Phase:
             "steps": self.steps,
             "schedule": self.schedule._asdict(),
             "rope_theta": self.architecture.rope["rope_theta"],
-            "first_new_row": self.first_new_row,
+            "trainable": self.trainable.identity(),
         }
 
 

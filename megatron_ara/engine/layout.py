@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
-from megatron_ara.common.errors import UserError
-from megatron_ara.config.training import Parallel
+from megatron_ara.common.errors import UserError, import_extra
+from megatron_ara.config.training import Lora, Parallel
 from megatron_ara.data.packing import round_up
 from megatron_ara.engine.architecture import Architecture
 
@@ -23,16 +23,25 @@ class Numerics:
         return torch.float32 if self.precision == "fp32" else torch.bfloat16
 
 
-def choose_numerics(asked: str, model: Architecture, layout: Parallel, device: torch.device) -> Numerics:
+def choose_numerics(
+    asked: str, model: Architecture, layout: Parallel, device: torch.device, lora: Lora | None = None
+) -> Numerics:
     """`auto` is FP8 where it can run, then BF16 where the hardware has it, then FP32."""
     on_gpu = device.type == "cuda"
-    has_engine = on_gpu and find_spec("transformer_engine") is not None
+    four_bits = bool(lora and lora.nf4)
+    if four_bits:
+        import_extra("bitsandbytes", "qlora")
+        if layout.model_ranks > 1:
+            raise UserError("lora.nf4 is data parallel only: set tensor, pipeline and context to 1")
+    has_engine = on_gpu and not four_bits and find_spec("transformer_engine") is not None
     widths = (model.hidden, model.ffn // layout.tensor, model.kv_heads * model.head_size // layout.tensor)
     obstacle = None
     if not on_gpu:
         obstacle = "there is no NVIDIA GPU"
     elif torch.cuda.get_device_capability(device) < (8, 9):
         obstacle = f"{torch.cuda.get_device_name(device)} has no FP8"
+    elif four_bits:
+        obstacle = "lora.nf4 holds the layers in four bits"
     elif not has_engine:
         obstacle = "Transformer Engine is not installed (pip install --no-build-isolation '.[gpu]')"
     elif any(width % FP8_ALIGNMENT for width in widths):

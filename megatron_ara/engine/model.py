@@ -13,14 +13,16 @@ from megatron.core.tensor_parallel.mappings import (
 )
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ara.config.training import Parallel
+from megatron_ara.config.training import Lora, Parallel
 from megatron_ara.data.packing import round_up
+from megatron_ara.engine.adapters import adapter_table
 from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.batch import MicroBatch
 from megatron_ara.engine.conversion import EMBEDDING, LAYERS, OUTPUT, tensor_table
 from megatron_ara.engine.head import label_log_probs
 from megatron_ara.engine.layers import plain_layers
 from megatron_ara.engine.layout import Numerics
+from megatron_ara.engine.lora import add_adapters
 from megatron_ara.engine.slots import Slot
 
 # Transformer Engine folds each norm into the next linear layer, and checkpoints use its names.
@@ -74,7 +76,9 @@ def transformer_config(model: Architecture, layout: Parallel, numerics: Numerics
 class Model(GPTModel):
     """The layers of one pipeline stage, or of one virtual stage."""
 
-    def __init__(self, config: TransformerConfig, model: Architecture, numerics: Numerics, stage: int | None) -> None:
+    def __init__(
+        self, config: TransformerConfig, model: Architecture, numerics: Numerics, lora: Lora | None, stage: int | None
+    ) -> None:
         if numerics.transformer_engine:
             from megatron_ara.engine.gpu_layers import transformer_engine_layers
 
@@ -92,13 +96,17 @@ class Model(GPTModel):
             position_embedding_type="none",  # attention applies the angles that `forward` gives it
             vp_stage=stage,
         )
-        self.architecture = model
+        self.architecture, self.lora = model, lora
+        if lora:
+            add_adapters(self, model, lora)
         self.register_buffer("frequencies", model.rope_frequencies().repeat(2), persistent=False)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         """On the last stage, a log-probability for each token of the rows, and 0 where it has no label."""
         angles = torch.outer(batch.positions.float(), self.frequencies)[:, None, None]
         hidden = self.embedding(batch.inputs[None], position_ids=None) if self.pre_process else None
+        if hidden is not None and self.config.recompute_granularity and torch.is_grad_enabled():
+            hidden.requires_grad_()  # or, under frozen embeddings, a recomputed layer is silently not trained
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=replace(batch.documents, angles=angles))
         if not self.post_process:
             return hidden
@@ -118,7 +126,8 @@ class Model(GPTModel):
         return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
 
     def slots(self) -> Iterator[Slot]:
-        table, rank = tensor_table(self.architecture), self.pg_collection.tp.rank()
+        table = tensor_table(self.architecture) | adapter_table(self.architecture, self.lora)
+        rank = self.pg_collection.tp.rank()
         for name, parameter in self.named_parameters():
             key, layer = name, None
             if name.startswith(LAYERS):

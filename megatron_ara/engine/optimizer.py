@@ -9,6 +9,7 @@ from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_opti
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from megatron_ara.config.training import Optimizer
+from megatron_ara.engine.conversion import EMBEDDING, OUTPUT
 from megatron_ara.engine.slots import Box, Slot
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -23,8 +24,13 @@ class Share(NamedTuple):
 
 class ShardedAdam:
     def __init__(
-        self, chunks: list[DistributedDataParallel], slots: list[Slot], settings: Optimizer, first_new_row: int | None
+        self,
+        chunks: list[DistributedDataParallel],
+        slots: list[Slot],
+        settings: Optimizer,
+        rows: list[list[int]] | None,
     ) -> None:
+        """`rows` are the runs of the input and output matrices' rows that may change; None is all."""
         dtype = chunks[0].config.params_dtype
         config = OptimizerConfig(
             lr=settings.lr,
@@ -37,15 +43,17 @@ class ShardedAdam:
         )
         overrides = get_standard_config_overrides(config)  # no decay for norms and biases
         embedding_lr = settings.lr if settings.embedding_lr is None else settings.embedding_lr
-        overrides[ParamKey(attr="is_embedding_or_output_parameter")] = {"max_lr": embedding_lr}
+        overrides[ParamKey(attr="is_embedding_or_output_parameter")] = {
+            "max_lr": embedding_lr,
+            "wd_mult": 1.0 if rows is None else 0.0,  # decay would move the rows that must stay
+        }
         chained = get_megatron_optimizer(config, chunks, overrides, use_gloo_process_groups=False)
         (self._megatron,) = chained.chained_optimizers
         self._adam, self._chunks = self._megatron.optimizer, chunks
-        self._clip, self._first_new_row = settings.clip_grad, first_new_row
+        self._clip, self._rows = settings.clip_grad, rows
         self.shares = [share for slot in slots for share in self._share(slot)]
         for group in self._adam.param_groups:
-            # Old rows share a matrix with the new ones, and decay would move them.
-            group["weight_decay"] = settings.weight_decay * group["wd_mult"] if first_new_row is None else 0.0
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             if isinstance(self._adam, torch.optim.AdamW):
                 group["fused"] = True
         for share in self.shares:
@@ -88,11 +96,9 @@ class ShardedAdam:
     def gradient_norm(self) -> float:
         """Of the whole model, and the same on every rank."""
         self._megatron.prepare_grads()
-        if self._first_new_row is not None:
-            for slot, start, master in self.shares:
-                old_rows = self._first_new_row - slot.tensor_rank * len(slot.parameter)
-                gradient: Any = master.grad
-                gradient[: max(0, old_rows * slot.parameter.shape[1] - start)] = 0
+        for share in self.shares:
+            if self._rows is not None and share.slot.fused.key in (EMBEDDING, OUTPUT):
+                _keep_rows(share, self._rows)
         return self._megatron.get_grad_norm()
 
     def update(self, rate_fraction: float, gradient_norm: float) -> None:
@@ -102,3 +108,12 @@ class ShardedAdam:
             clip_grad_by_total_norm_fp32([share.master for share in self.shares], self._clip, gradient_norm)
         self._megatron.step_with_ready_grads()
         self.updates += 1
+
+
+def _keep_rows(share: Share, runs: list[list[int]]) -> None:
+    """Zero the gradient between the runs. With no gradient and no decay, Adam leaves a weight bit for bit."""
+    height, width = share.slot.parameter.shape
+    gradient: Any = share.master.grad
+    edges = [max(0, (row - share.slot.tensor_rank * height) * width - share.start) for run in runs for row in run]
+    for start, stop in zip([0, *edges[1::2]], [*edges[::2], len(gradient)], strict=True):
+        gradient[start:stop] = 0

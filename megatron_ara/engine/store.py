@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import file_hash, partial_path
+from megatron_ara.common.files import differences, file_hash, partial_path
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
 from megatron_ara.engine.checkpoint import (
@@ -140,8 +140,12 @@ class CheckpointStore:
                 f"branch_from: {checkpoint.folder} was trained from another model or tokenizer;"
                 f" set base_model to {base}, and leave out the tokenizer and embeddings sections"
             )
-        if self.job.phases[0].first_new_row is not None:
-            raise UserError("branch_from: a branch trains the whole model; remove `train: new_rows`")
+        then, now = checkpoint.stages[-1]["trainable"], self.job.phases[0].trainable.identity()
+        if then != now and not (then["layers"] == "none" and now["rows"] in (None, then["rows"])):
+            raise UserError(
+                f"branch_from: a branch must train what its checkpoint trained ({'; '.join(differences(then, now))});"
+                " or export that checkpoint, and use it as base_model"
+            )
 
 
 @contextmanager

@@ -13,11 +13,13 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_ara.data.packing import Row
+from megatron_ara.engine.adapters import is_adapter, starting_value
 from megatron_ara.engine.batch import MicroBatch, micro_batches
 from megatron_ara.engine.checkpoint import Checkpoint
 from megatron_ara.engine.conversion import EMBEDDING, OUTPUT, open_weights
 from megatron_ara.engine.groups import parallel_groups
-from megatron_ara.engine.job import Job, Phase
+from megatron_ara.engine.job import Job, Phase, Trainable
+from megatron_ara.engine.lora import quantize_layers
 from megatron_ara.engine.model import Model, transformer_config
 from megatron_ara.engine.optimizer import ShardedAdam
 from megatron_ara.engine.slots import Slot
@@ -88,9 +90,11 @@ def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint |
     with parallel_groups(phase.layout), torch.enable_grad():
         chunks = _build_chunks(phase, world.device)
         slots = [slot for chunk in chunks for slot in chunk.module.slots()]
-        optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.first_new_row)
+        optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.trainable.rows)
         world.together(partial(_load, job, phase, slots, optimizer, checkpoint))
         optimizer.publish_masters()
+        for chunk in chunks if phase.trainable.lora and phase.trainable.lora.nf4 else ():
+            quantize_layers(chunk.module, phase.architecture)
         replicas = parallel_state.get_data_parallel_group()
         trainer = Trainer(job, phase, world, chunks, optimizer, slice(replicas.rank(), None, replicas.size()))
         yield trainer
@@ -106,16 +110,22 @@ def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataPar
     )
     chunks = []
     for stage in range(layout.interleave) if layout.interleave > 1 else [None]:
-        model = Model(config, phase.architecture, phase.numerics, stage).to(device)
+        model = Model(config, phase.architecture, phase.numerics, phase.trainable.lora, stage).to(device)
         for slot in model.slots():
             # Megatron marks this while it initialises weights, which we skip; the gradient norm depends on it.
             vars(slot.parameter)["tensor_model_parallel"] = slot.fused.split is not None
-            slot.parameter.requires_grad_(phase.first_new_row is None or slot.fused.key in (EMBEDDING, OUTPUT))
+            slot.parameter.requires_grad_(_trains(phase.trainable, slot.fused.key))
         chunks.append(DistributedDataParallel(config, sharing, model))
     config.finalize_model_grads_func = finalize_model_grads
     if overlap:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
     return chunks
+
+
+def _trains(trainable: Trainable, key: str) -> bool:
+    if key in (EMBEDDING, OUTPUT):
+        return trainable.rows != []
+    return trainable.layers == "all" or is_adapter(key)
 
 
 @torch.no_grad()
@@ -129,12 +139,13 @@ def _load(job: Job, phase: Phase, slots: list[Slot], optimizer: ShardedAdam, che
     if unsaved:
         base = open_weights(job.model, phase.architecture)
         for slot in unsaved:
-            values = slot.cut(slot.fused.join(base, slot.layer))
+            fused, layer = slot.fused, slot.layer
+            values = slot.cut(starting_value(fused, layer) if is_adapter(fused.key) else fused.join(base, layer))
             slot.parameter.copy_(values)
             if share := shares.get(slot.parameter):
                 share.master.copy_(values.view(-1).narrow(0, share.start, len(share.master)))
     if checkpoint and saved:
         # Adam has one step count, so its moments start again when more of the model joins in.
-        same_weights = checkpoint.stages[-1]["first_new_row"] == phase.first_new_row
+        same_weights = checkpoint.stages[-1]["trainable"] == phase.trainable.identity()
         saved.fill([box for box in optimizer.boxes(copies=True, moments=same_weights) if box.key in saved.shapes])
         optimizer.set_updates(checkpoint.updates if same_weights else 0)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from megatron_ara.common.files import digest
 from megatron_ara.data.mixture import take_turns
 from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.pose import skip_positions
 from megatron_ara.data.sources import SourceStreams, read_row
-from megatron_ara.data.stream import Cursor
+from megatron_ara.data.stream import Cursor, Span
 from megatron_ara.engine.job import Draw, Json
 
 
@@ -18,6 +20,7 @@ class Mixture:
     weights: dict[str, float]
     seq_len: int
     sequences: int  # in a batch
+    pose: int | None = None  # the context that skipped positions reach
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,19 @@ class NextToken:
         upcoming = {name: iter(rows) for name, rows in spans.items()}
         batch = [(name, next(upcoming[name])) for name in turns]
         return Draw(
-            rows=[read_row(name, self.streams[name].train.shards, row) for name, row in batch[share]],
+            rows=[self._row(name, row, mixture) for name, row in batch[share]],
             position={"stage": stage, "taken": dict(taken + Counter(turns)), "cursors": cursors},
             tokens={name: len(rows) * mixture.seq_len for name, rows in spans.items()},
             documents={name: sorted({span.document for row in rows for span in row}) for name, rows in spans.items()},
+        )
+
+    def _row(self, name: str, spans: list[Span], mixture: Mixture) -> Row:
+        stream = self.streams[name].train
+        row = read_row(name, stream.shards, spans)
+        if not mixture.pose:
+            return row
+        return skip_positions(
+            row, mixture.seq_len, mixture.pose, seed=int(digest([stream.key, list(map(list, spans))]), 16)
         )
 
     def held_out(self, share: slice) -> list[Row]:

@@ -11,7 +11,7 @@ from megatron_ara.config.training import Pretrain, Stage
 from megatron_ara.data.mixture import stage_weights
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.engine.architecture import Architecture
-from megatron_ara.engine.job import Phase
+from megatron_ara.engine.job import Phase, Trainable
 from megatron_ara.engine.layout import check_batch, check_layout, choose_numerics
 from megatron_ara.engine.schedule import Stretch, schedules
 from megatron_ara.engine.world import World
@@ -29,12 +29,16 @@ def check_pretraining(recipe: Recipe, settings: Pretrain, model: Architecture, w
         stage_weights(stage, recipe.sources, dict.fromkeys(recipe.sources, 1))
         layout = recipe.parallel.under(stage.parallel)
         with _naming(stage):
+            if stage.pose and stage.pose < _seq_len(stage, model):
+                raise UserError(
+                    f"pose is the context to reach, so it cannot be below seq_len, {_seq_len(stage, model)}"
+                )
             ranks = world.size if world else layout.model_ranks
             check_layout(layout, model, ranks)
             if batch_tokens := stage.batch_tokens or settings.batch_tokens:
                 check_batch(batch_tokens, _seq_len(stage, model), layout, ranks)
             if world:
-                choose_numerics(recipe.precision, model, layout, world.device)
+                choose_numerics(recipe.precision, model, layout, world.device, settings.lora)
 
 
 def plan_pretraining(
@@ -49,23 +53,26 @@ def plan_pretraining(
         settings.optimizer.warmup_steps,
         warm=bool(settings.branch_from) and settings.optimizer.warmup_steps is None,
     )
-    phases = []
+    phases, new_ids = [], range(old_rows, model.vocabulary)
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):
         layout = recipe.parallel.under(stage.parallel)
         with _naming(stage):
             check_batch(mixture.sequences * mixture.seq_len, mixture.seq_len, layout, world.size)
-        model = replace(model.with_rope_theta(stage.rope_theta), context=max(model.context, mixture.seq_len))
+        model = replace(
+            model.with_rope_theta(stage.rope_theta), context=max(model.context, stage.pose or mixture.seq_len)
+        )
         data = {
             "seed": recipe.seed,
             "seq_len": mixture.seq_len,
             "batch_tokens": mixture.sequences * mixture.seq_len,
+            "pose": stage.pose,
             "weights": mixture.weights,
             "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
             "branch_from": settings.branch_from and settings.branch_from.name,
         }
-        numerics = choose_numerics(recipe.precision, model, layout, world.device)
-        first_new_row = old_rows if stretch.new_rows else None
-        phases.append(Phase(str(stage.name), stretch.steps, schedule, model, layout, numerics, data, first_new_row))
+        numerics = choose_numerics(recipe.precision, model, layout, world.device, settings.lora)
+        trainable = Trainable.only_rows(new_ids) if stretch.new_rows else Trainable.of(settings.lora, new_ids)
+        phases.append(Phase(str(stage.name), stretch.steps, schedule, model, layout, numerics, data, trainable))
     largest_batch = max(mixture.sequences * mixture.seq_len for mixture in mixtures)
     return phases, NextToken(streams, mixtures, settings.validation.tokens or largest_batch // len(streams))
 
@@ -99,7 +106,7 @@ def _size(
     default = seq_len << (max(fitting, DEFAULT_SEQUENCES).bit_length() - 1)
     batch_tokens = stage.batch_tokens or settings.batch_tokens or default
     stretch = Stretch(math.ceil(tokens / batch_tokens), stage.decay, stage.train == "new_rows")
-    return Mixture(weights, seq_len, batch_tokens // seq_len), stretch
+    return Mixture(weights, seq_len, batch_tokens // seq_len, stage.pose), stretch
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """`run`: every step that a recipe names, in order, skipping those that are done."""
 
 import shutil
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from megatron_ara.common.errors import UserError, suggest
+from megatron_ara.common.errors import UserError, import_extra, suggest
 from megatron_ara.common.files import digest, exclusive, publish_folder, read_json, write_json
 from megatron_ara.common.hub import model_folder
 from megatron_ara.common.vocabulary import Vocabulary
@@ -25,6 +24,7 @@ from megatron_ara.pipeline.folder import RunFolder
 from megatron_ara.pipeline.ledger import Ledger
 from megatron_ara.pipeline.prepare import Preparation
 from megatron_ara.pipeline.pretrain import check_pretraining, plan_pretraining, remarks
+from megatron_ara.report.page import write_report
 
 # What `--only` takes of the steps before training, and the part of a Preparation that each one is.
 PREPARING = {
@@ -33,7 +33,7 @@ PREPARING = {
     "preprocess": "shards",
     "init-embeddings": "model",
 }
-STEPS = (*PREPARING, "prepare", "pretrain", "export", "eval")
+STEPS = (*PREPARING, "prepare", "pretrain", "export", "eval", "report")
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,14 @@ def run(recipe: Recipe, only: str | None = None) -> Outcome:
     """Under torchrun every rank calls this. All of them train; rank 0 does the rest while the others wait."""
     if only and only not in STEPS:
         raise UserError(f"--only {only}: no such step; {suggest(only, STEPS)}")
-    deadline = time.time() + 60 * recipe.time_limit_minutes if recipe.time_limit_minutes else None
-    with join_world() as world, ExitStack() as held:
+    with join_world(recipe.hang_minutes) as world, ExitStack() as held:
+        deadline = world.started + 60 * recipe.time_limit_minutes if recipe.time_limit_minutes else None
         world.require_same("recipe", recipe.model_dump(mode="json"))
         busy = f"another job is writing {recipe.out}: wait for it, stop it, or choose another `out`"
         world.once(lambda: held.enter_context(exclusive(recipe.out / ".lock", busy)))
         outcome = _Run(recipe, RunFolder(recipe.out), world, deadline).steps(only)
+        if only in (None, "report"):
+            world.once(partial(write_report, recipe.out))
         return outcome if world.rank == 0 else Outcome(outcome.finished)
 
 
@@ -78,6 +80,8 @@ class _Run:
 
     def steps(self, only: str | None) -> Outcome:
         once, trains = self.world.once, self.recipe.pretrain and only in (None, "pretrain")
+        if only == "report":
+            return Outcome(True)
         once(partial(self._check, bool(trains)))
         if only in PREPARING:
             once(partial(self._prepare_only, only))
@@ -111,6 +115,8 @@ class _Run:
             if recipe.pretrain.branch_from and not begun:
                 Checkpoint.open(recipe.pretrain.branch_from)
             check_pretraining(recipe, recipe.pretrain, architecture, self.world if trains else None)
+        if trains and recipe.logging.wandb:
+            import_extra("wandb", "wandb")
         if not begun:  # or else it is saved once it is known to continue the run
             self.folder.save_recipe(recipe)
 

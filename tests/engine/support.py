@@ -16,6 +16,7 @@ from megatron_ara.engine.schedule import Schedule
 from megatron_ara.engine.tensors import TensorReader
 from megatron_ara.engine.trainer import build_trainer
 from megatron_ara.engine.world import join_world
+from megatron_ara.objectives.next_token import NextToken
 from megatron_ara.pipeline.folder import find_checkpoint
 
 
@@ -72,6 +73,19 @@ def reference_log_probs(network, row, vocabulary):
         ]
         values.append(-torch.nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none"))
     return torch.cat(values)
+
+
+def recorded_batches(monkeypatch):
+    """The rows that the tiny recipe's steps will be given, by stage and by step counted from 1."""
+    batches, draw = {}, NextToken.draw
+
+    def recording(self, stage, position, share):
+        drawn = draw(self, stage, position, share)
+        batches[stage, sum(drawn.position["taken"].values()) // 8] = drawn.rows
+        return drawn
+
+    monkeypatch.setattr(NextToken, "draw", recording)
+    return batches
 
 
 def reference(folder):

@@ -6,9 +6,8 @@ import torch
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
 from megatron_ara.engine.export import export
-from megatron_ara.objectives.next_token import NextToken
 from megatron_ara.pipeline.folder import RunFolder, find_checkpoint
-from tests.engine.support import reference, reference_log_probs, saved_tensors
+from tests.engine.support import recorded_batches, reference, reference_log_probs, saved_tensors
 from tests.ranks import on_ranks
 from tests.tiny import build_model, losses, train, write_recipe
 
@@ -28,14 +27,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("family, tied", [("llama", True), ("qwen2", False), ("qwen3", False)])
 def test_five_steps_match_transformers_with_adamw(tmp_path, monkeypatch, family, tied):
     base = build_model(tmp_path / "base", family, tie_word_embeddings=tied)
-    batches, draw = {}, NextToken.draw
-
-    def recording(self, stage, position, share):
-        drawn = draw(self, stage, position, share)
-        batches[stage, sum(drawn.position["taken"].values()) // 8] = drawn.rows
-        return drawn
-
-    monkeypatch.setattr(NextToken, "draw", recording)
+    batches = recorded_batches(monkeypatch)
     metrics = train(write_recipe(tmp_path, base), tmp_path / "out", "pretrain.optimizer.embedding_lr=3e-3", only=None)
 
     network, groups = reference(base), []

@@ -1,0 +1,5 @@
+"""The chat, pairs and encoder embed commands."""
+
+import typer
+
+commands = typer.Typer()

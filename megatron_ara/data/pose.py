@@ -1,0 +1,18 @@
+"""PoSE: short sequences whose positions skip ahead, so that a model meets the distances of a long context."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from megatron_ara.data.packing import Row
+
+
+def skip_positions(row: Row, seq_len: int, target: int, seed: int) -> Row:
+    """Each piece is two chunks: the first has at most half its tokens, the second starts up to target − seq_len late."""
+    draw, pieces = np.random.default_rng(seed), []
+    for piece in row.pieces:
+        positions = np.arange(len(piece.inputs))
+        first = draw.integers(1, max(1, len(positions) // 2), endpoint=True)
+        positions[first:] += draw.integers(0, target - seq_len, endpoint=True)
+        pieces.append(replace(piece, positions=positions))
+    return replace(row, pieces=pieces)

@@ -1,0 +1,1 @@
+"""Encoders: the embedding model that ranks answers."""
