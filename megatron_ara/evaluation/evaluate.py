@@ -1,0 +1,113 @@
+"""Scoring models on tasks, alone or under torchrun."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import orjson
+
+from megatron_ara.common.errors import UserError, import_extra
+from megatron_ara.common.files import digest, exclusive, file_hash, write_bytes, write_json
+from megatron_ara.common.hub import model_folder
+from megatron_ara.config.evaluation import Evaluation
+from megatron_ara.engine.world import World
+from megatron_ara.evaluation.journal import Journal
+from megatron_ara.evaluation.local import LocalModel
+from megatron_ara.evaluation.network import number_format
+from megatron_ara.evaluation.ranks import SharedModel, lead
+from megatron_ara.evaluation.requests import Model
+from megatron_ara.evaluation.scores import ModelScores, Score, average, stored
+from megatron_ara.evaluation.tasks import Record
+
+if TYPE_CHECKING:
+    from megatron_ara.evaluation.plan import Plan
+
+SCORES = "scores.json"
+
+
+def load_plan(settings: Evaluation, out: Path) -> "Plan":
+    for module in ("lm_eval", "httpx"):
+        import_extra(module, "eval")
+    from megatron_ara.evaluation.plan import Plan
+
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)  # its warnings are about its own command's options
+    return Plan(settings, out / "answers")
+
+
+class Evaluator:
+    """Every rank makes one and calls it alike. The tasks are loaded once, on rank 0, which alone writes to `out`."""
+
+    def __init__(self, settings: Evaluation, out: Path, world: World) -> None:
+        self.settings, self.out, self.world = settings, out, world
+        self._plan = world.together(lambda: None if world.rank else load_plan(settings, out))
+
+    def score(self, model: str | Path, name: str, items: Path) -> ModelScores:
+        """The per-item outputs go to the folder `items`."""
+        self.world.once(lambda: model_folder(model))  # the others then find a download in the cache
+        local = self.world.together(lambda: LocalModel(model_folder(model), self.settings.precision))
+        return lead(self.world, local, lambda: self._score(local, name, items))
+
+    def _score(self, local: LocalModel, name: str, items: Path) -> ModelScores:
+        assert self._plan
+        chat = local.has_template if self.settings.chat is None else self.settings.chat
+        if chat and not local.has_template:
+            raise UserError(f"{name} has no chat template: leave out --chat, or eval.chat")
+        about = {"model": _fingerprint(local), "tokenizer_sha256": local.vocabulary.sha256}
+        model = SharedModel(
+            local, self.world, Journal(self.out / "answers" / f"{digest(about)[:12]}.jsonl", about), chat
+        )
+        scores = []
+        for score, records in run_plan(self._plan, model):
+            scores.append(score)
+            if records:
+                write_bytes(items / f"{score.task}.jsonl", b"".join(map(_line, records)))
+        return ModelScores(name, local.vocabulary.sha256, chat, scores)
+
+    def save(self, models: list[ModelScores]) -> None:
+        self.world.once(lambda: write_json(self.out / SCORES, stored(models)))
+
+
+@contextmanager
+def open_evaluator(settings: Evaluation, out: Path, world: World) -> Iterator[Evaluator]:
+    evaluator = Evaluator(settings, out, world)
+    with ExitStack() as held:
+        busy = f"another evaluation is writing {out}: wait for it, or choose another --out"
+        world.once(lambda: held.enter_context(exclusive(out / ".lock", busy)))
+        yield evaluator
+
+
+def score_model(model: str, settings: Evaluation, out: Path, world: World) -> ModelScores:
+    """Writes OUT/scores.json and OUT/items/. Run again with the same `out`, it asks only what is still unanswered."""
+    with open_evaluator(settings, out, world) as evaluator:
+        scores = evaluator.score(model, model, out / "items")
+        evaluator.save([scores])
+        return scores
+
+
+def run_plan(plan: "Plan", model: Model) -> Iterator[tuple[Score, list[Record]]]:
+    scores: dict[str, Score] = {}
+    records: list[Record]
+    for name, step in plan.steps.items():
+        if isinstance(step, tuple):
+            scores[name], records = average(name, [scores[member] for member in step.members], step.missing), []
+        else:
+            scores[name], records = step.run(model, plan.settings.limit)
+        yield scores[name], records
+
+
+def default_out(model: str) -> Path:
+    """Named by the last two parts of the model's name, since every run calls its model `hf`."""
+    place = Path(model).resolve() if Path(model).is_dir() else Path(model)
+    return Path("evaluations", "-".join(place.relative_to(place.anchor).parts[-2:]))
+
+
+def _fingerprint(local: LocalModel) -> str:
+    """Changes with whatever changes an answer, and not with the folder's place."""
+    files = sorted([*local.folder.glob("*.safetensors"), *local.folder.glob("*config.json")])
+    return digest([number_format(local.precision), *map(file_hash, files)])
+
+
+def _line(record: Record) -> bytes:
+    return orjson.dumps(record, default=str, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)

@@ -1,0 +1,96 @@
+"""From the names that were asked for to loaded tasks, so that every mistake shows before a model runs."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ara.common.errors import UserError, suggest
+from megatron_ara.config.evaluation import Classification, Evaluation, MultipleChoice, QuestionAnswering, Translation
+from megatron_ara.evaluation import custom
+from megatron_ara.evaluation.harness import Harness
+from megatron_ara.evaluation.judge import Judging
+from megatron_ara.evaluation.leaderboard import BENCHMARKS
+from megatron_ara.evaluation.reading import reading_tasks
+from megatron_ara.evaluation.rows import local_table
+from megatron_ara.evaluation.suites import BORROWED, GATHERED, SUITES, Borrowed, Suite
+from megatron_ara.evaluation.tasks import Task, Writing
+
+_OURS = (*SUITES, *GATHERED, *BENCHMARKS, *BORROWED)
+_ALRAGE_TOKENS = 200  # the leaderboard's
+
+
+class Average(NamedTuple):
+    members: list[str]
+    missing: list[str]
+
+
+class Plan:
+    """`steps` holds the tasks, and each suite's average after its members. The judge's marks are kept in `answers`."""
+
+    def __init__(self, settings: Evaluation, answers: Path) -> None:
+        self.settings, self.answers = settings, answers
+        self.steps: dict[str, Task | Average] = {}
+        self._added: dict[str, list[str]] = {}
+        self._harness = Harness()
+        for name in settings.custom.keys() & set(_OURS):
+            raise UserError(f"eval.custom.{name}: a benchmark has that name; choose another, or use eval.data.{name}")
+        for name in settings.data:
+            if name in (*SUITES, *GATHERED, *settings.custom):
+                raise UserError(f"local data is for one benchmark, which '{name}' is not")
+        for name in (*settings.tasks, *settings.data):
+            if name not in (*_OURS, *settings.custom) and name not in self._harness.index:
+                raise UserError(f"unknown task '{name}'; {self._nearest(name)}")
+        for name in settings.tasks:
+            if lack := self._lack(name):
+                raise UserError(f"{name} needs {lack}")
+        for name in settings.tasks:
+            self._add(name)
+
+    def _nearest(self, name: str) -> str:
+        nearest = suggest(name, [*self.settings.custom, *_OURS, *self._harness.index])
+        return nearest if len(nearest) < 200 else f"the suites are {', '.join(SUITES)}; `lm-eval ls tasks` lists more"
+
+    def _lack(self, name: str) -> str | None:
+        if name == "alrage" and not self.settings.judge:
+            return "a judge: --judge-url, or eval.judge"
+        if name in GATHERED and not self._gathered(name).members:
+            return f"a task of the kind {GATHERED[name]}{' with lengths' * (name == 'long_context')} under eval.custom"
+        return None
+
+    def _gathered(self, name: str) -> Suite:
+        own = self.settings.custom.items()
+        return Suite(tuple(task for task, it in own if it.kind == GATHERED[name] and getattr(it, "lengths", True)))
+
+    def _add(self, name: str) -> list[str]:
+        """The steps whose scores stand for `name`."""
+        if name not in self._added:
+            steps = self._suite(name) if name in SUITES or name in GATHERED else self._tasks(name)
+            self.steps |= steps
+            self._added[name] = list(steps)
+        return self._added[name]
+
+    def _suite(self, name: str) -> dict[str, Average]:
+        suite = SUITES.get(name) or self._gathered(name)
+        steps = {member: self._add(member) for member in suite.members + suite.beside if not self._lack(member)}
+        missing = [f"{member} (it needs {self._lack(member)})" for member in suite.members if member not in steps]
+        return {name: Average([step for member in suite.members for step in steps.get(member, ())], missing)}
+
+    def _tasks(self, name: str) -> dict[str, Task]:
+        local = self.settings.data.get(name)
+        match own := self.settings.custom.get(name):
+            case MultipleChoice():
+                return {name: custom.multiple_choice(name, own, local_table(own))}
+            case Classification():
+                return {name: custom.classification(name, own, local_table(own))}
+            case Translation():
+                return {name: custom.translation(name, own, local_table(own))}
+            case QuestionAnswering():
+                return reading_tasks(name, own, local_table(own))
+        if name not in BENCHMARKS:
+            return dict(self._harness.load(name, BORROWED.get(name, Borrowed(name)), local))
+        task = BENCHMARKS[name].load(name, local)
+        if name == "alrage" and self.settings.judge:
+            judging = Judging(self.settings.judge, self.answers)
+            judging.check()
+            task = replace(task, method=Writing(judging, (), _ALRAGE_TOKENS))
+        return {name: task}

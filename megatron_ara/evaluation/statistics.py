@@ -1,0 +1,76 @@
+"""Scores with their uncertainty.
+
+An estimate is an array: the score, then its value on each of DRAWS resamplings of the items. Averaging estimates
+averages their draws, and every model gets the same resamplings, so the difference of two estimates is a paired test.
+"""
+
+import random
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Estimate = NDArray[np.float64]
+
+DRAWS = 1000
+_DRAWS_AT_ONCE = 50
+
+
+def pick(task: str, total: int, limit: int | None) -> list[int]:
+    """The items of a subset: random, and the same for every model. A higher limit keeps those of a lower one."""
+    order = list(range(total))
+    random.Random(task).shuffle(order)
+    return sorted(order[:limit])
+
+
+def resamplings(task: str, items: int) -> Iterator[NDArray[np.int64]]:
+    """In blocks of rows: how often each item counts. The first row, where each counts once, gives the score."""
+    generator = np.random.default_rng(zlib.crc32(task.encode()))
+    yield np.ones((1, items), np.int64)
+    for _ in range(DRAWS // _DRAWS_AT_ONCE):
+        drawn = generator.integers(items, size=(_DRAWS_AT_ONCE, items))
+        yield np.stack([np.bincount(row, minlength=items) for row in drawn])
+
+
+def totals(task: str, values: ArrayLike, subsets: Sequence[str] | None = None) -> NDArray[np.float64]:
+    """From values [item, statistic], their sums [1 + DRAWS, subset, statistic]. Subsets are in sorted order."""
+    table = np.asarray(values, np.float64)
+    numbers = np.unique(subsets or [""] * len(table), return_inverse=True)[1]
+    members = [np.flatnonzero(numbers == number) for number in range(numbers.max() + 1)]
+    blocks = [np.stack([counts[:, at] @ table[at] for at in members], 1) for counts in resamplings(task, len(table))]
+    return np.concatenate(blocks)
+
+
+def ratios(sums: NDArray[np.float64], counts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """NaN where nothing was counted."""
+    return np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+
+
+def percentage(task: str, values: Sequence[float], subsets: Sequence[str] | None = None) -> Estimate:
+    """The mean of each subset's mean, whatever their sizes."""
+    sums = totals(task, [(value, 1) for value in values], subsets)
+    return 100 * np.nanmean(ratios(sums[..., 0], sums[..., 1]), 1)
+
+
+def macro_f1(task: str, gold: Sequence[int], chosen: Sequence[int]) -> Estimate:
+    classes = np.eye(max(*gold, *chosen) + 1)
+    true, said = classes[list(gold)], classes[list(chosen)]
+    right, either = np.split(totals(task, np.hstack([2 * true * said, true + said]))[:, 0], 2, axis=1)
+    return 100 * np.nanmean(ratios(right, either), 1)
+
+
+def translation_quality(task: str, texts: Sequence[str], references: Sequence[str]) -> dict[str, Estimate]:
+    from sacrebleu import BLEU, CHRF
+
+    def estimate(metric: Any) -> Estimate:  # by the two methods that sacreBLEU's own bootstrap uses
+        sums = totals(task, metric._extract_corpus_statistics(texts, [references]))[:, 0]
+        return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
+
+    # The default tokenizer leaves ، and ؟ on their words; without effective_order, short sentences score 0.
+    return {"bleu": estimate(BLEU(tokenize="intl", effective_order=True, force=True)), "chrf": estimate(CHRF())}
+
+
+def standard_error(estimate: Estimate) -> float:
+    return float(estimate[1:].std())

@@ -1,0 +1,45 @@
+"""A run's benchmark scores: of its base, and at the end of each stage."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from megatron_ara.config.evaluation import Evaluation
+from megatron_ara.engine.export import export
+from megatron_ara.engine.world import World
+from megatron_ara.evaluation.evaluate import load_plan, open_evaluator
+from megatron_ara.evaluation.scores import ModelScores, english_losses
+from megatron_ara.pipeline.folder import RunFolder
+
+
+def check_tasks(settings: Evaluation) -> None:
+    """Before training: refuse unknown tasks, data that cannot be had and a judge that does not answer."""
+    load_plan(settings, Path())  # nothing is written
+
+
+def score_run(folder: RunFolder, settings: Evaluation, world: World) -> list[ModelScores]:
+    """Every rank calls this. OUT/eval/scores.json is written again after each model."""
+    recipe, ends, out = world.once(folder.recipe), world.once(folder.stage_ends), folder.out / "eval"
+    models: list[ModelScores] = []
+    with open_evaluator(settings, out, world) as evaluator:
+
+        def score(model: str | Path, name: str, tokens: int = 0) -> None:
+            world.note(f"Scoring {name}")
+            scores = evaluator.score(model, name, out / "items" / name)
+            losses = english_losses(models[0].scores, scores.scores) if models else ()
+            models.append(replace(scores, tokens=tokens, english_losses=losses))
+            evaluator.save(models)
+
+        if not recipe.random_weights:
+            score(recipe.base_model, "base")
+        exported = out / "exported"
+        remove = partial(shutil.rmtree, exported, ignore_errors=True)
+        for end in ends:
+            world.once(remove)
+            world.once(partial(export, end.checkpoint, exported))
+            score(exported, f"{end.section}/{end.name}", end.tokens)
+        world.once(remove)
+        if not ends and (folder.out / "hf").is_dir():  # a run that extends the vocabulary and does not train
+            score(folder.out / "hf", "final")
+    return models
