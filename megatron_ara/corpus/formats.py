@@ -76,7 +76,8 @@ def _pieces(file: Path, stored: IO[bytes], text_key: str, encoding: str, text_un
         return _as_json(file, _text_rows(file, _lines(chunks, newline=None), text_key, text_unit))
     first = next(chunks, b"")
     chunks = itertools.chain([first], chunks)
-    if kind == ".json" and re.match(rb"\s*(\[|\{\s*\n)", first):  # otherwise JSON Lines, as Megatron and C4 name them
+    # Megatron and C4 call JSON Lines .json, so the start of the file decides.
+    if re.match(rb"\s*(\[|\{\s*\n)" if kind == ".json" else rb"\s*\[\s*\n", first):
         return _as_json(file, _array_rows(file, chunks))
     return ((chunk, ()) for chunk in chunks)
 
@@ -99,8 +100,8 @@ def _whole_lines(file: Path, stream: IO[bytes]) -> Iterator[bytes]:
     pending: list[bytes | memoryview] = []
     while chunk:
         if end := chunk.rfind(b"\n") + 1:
-            yield b"".join([*pending, memoryview(chunk)[:end]])
-            pending.clear()
+            whole, pending = b"".join([*pending, memoryview(chunk)[:end]]), []
+            yield whole
         pending.append(chunk[end:])
         _limit(file, sum(map(len, pending)))
         chunk = stream.read(BLOCK_BYTES)
@@ -185,7 +186,10 @@ def _table_rows(file: Path, lines: Iterator[str], text_key: str) -> _Rows:
     if not any(line.strip() for line in top):
         return
     header_line, separator, names = _find_header(file, top, text_key)
-    rows = csv.reader(itertools.chain(top[header_line:], lines), delimiter=separator, strict=True)
+    spaced = f"{separator} " in top[header_line - 1]
+    rows = csv.reader(
+        itertools.chain(top[header_line:], lines), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     line = header_line + 1
     try:
         for cells in rows:
@@ -202,25 +206,37 @@ def _table_rows(file: Path, lines: Iterator[str], text_key: str) -> _Rows:
 
 
 def _find_header(file: Path, top: list[str], text_key: str) -> tuple[int, str, list[str]]:
-    """The first line that names the text's column, the separator under which it does, and the columns."""
+    """The line that names the columns, its separator, and the names. A title may stand above it."""
     separators = "\t,;|" if format_of(file) == ".tsv" else ",;\t|"
-    first = next(line for line in top if line.strip())
+    readings = [
+        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
+        for (number, line), separator in itertools.product(enumerate(top, 1), separators)
+    ]
     if not text_key:
-        separator = max(separators, key=first.count)
-        return top.index(first) + 1, separator, _names(first, separator)
-    for (number, line), separator in itertools.product(enumerate(top, 1), separators):
-        names = _names(line, separator)
+        number, separator, names = _likeliest_header(readings)
+        return number, separator, _distinct(names)
+    for number, separator, names in readings:
         folded = [name.casefold() for name in names]
         if text_key.casefold() in folded:
             if text_key not in names:
                 names[folded.index(text_key.casefold())] = text_key
             if names.count(text_key) > 1:
                 raise UserError(f"{file}, line {number}: two columns are called '{text_key}'; rename one")
-            while not names[-1]:
-                names.pop()
-            return number, separator, names
+            return number, separator, _distinct(names)
+    first = next(line.strip() for line in top if line.strip())
     raise UserError(f"{file} has no column '{text_key}': name the text's with --text-key; it begins {first[:100]!r}")
 
 
-def _names(header: str, separator: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([header], delimiter=separator), [])]
+def _likeliest_header(readings: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]]:
+    """The first line with two names, read with the separator that gives it most; or else the first with one."""
+
+    def rank(reading: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+        names = sum(map(bool, reading[2]))
+        return min(names, 2), -reading[0], names
+
+    return max(readings, key=rank)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Numbers a name that is repeated, so that no column hides another."""
+    return [f"{name}.{number}" if name in names[:number] else name for number, name in enumerate(names)]

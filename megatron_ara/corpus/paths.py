@@ -26,6 +26,9 @@ def format_of(file: Path) -> str:
 def find_files(paths: Iterable[str]) -> list[Path]:
     """The files that `paths` name, sorted. One that is named twice is listed once."""
     found = sorted(file for path in paths for file in _files_of(path))
+    for file in found:
+        if any("\udc80" <= character <= "\udcff" for character in str(file)):
+            raise UserError(f"the name {os.fsencode(file)!r} is not UTF-8: rename the file")
     return sorted({file.resolve(): file for file in found}.values())
 
 

@@ -54,6 +54,8 @@ SAME_CORPUS = {
     "array.json": "\ufeff" + json.dumps([{"text": text} for text in TEXTS], indent=2),
     "rows.parquet": as_parquet(TEXTS),
     "comma.csv": table(),
+    "array.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=0),
+    "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS),
     "tabs.tsv": table("\t"),
     "spreadsheet.csv": "\ufeffCollected text;\r\n;\r\n" + table(";", ("ID", " Text ")) + ";\r\n\r\n",
 }
@@ -213,8 +215,15 @@ def test_held_out_follows_the_text_alone(tmp_path):
 
 
 def test_rows_need_no_text_key(tmp_path):
-    corpus_of(tmp_path, "a.csv", "question;answer\nكم, تقريبا;٤\n")
-    assert list(read_rows(tmp_path / "a.csv")) == [{"question": "كم, تقريبا", "answer": "٤"}]
+    corpus_of(tmp_path, "a.csv", "Report;;\nquestion;option;option\nكم, تقريبا, هنا, الآن;٤;٥\n")
+    assert list(read_rows(tmp_path / "a.csv")) == [
+        {"question": "كم, تقريبا, هنا, الآن", "option": "٤", "option.2": "٥"}
+    ]
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    with pytest.raises(UserError, match="rename the file"):
+        corpus_of(tmp_path, "\udcda.txt", "a").files()
 
 
 def assert_parsed_as_python_does(line):
