@@ -54,7 +54,7 @@ class Evaluator:
         chat = local.has_template if self.settings.chat is None else self.settings.chat
         if chat and not local.has_template:
             raise UserError(f"{name} has no chat template: leave out --chat, or eval.chat")
-        about = {"model": _fingerprint(local), "tokenizer_sha256": local.vocabulary.sha256}
+        about = {"model": fingerprint(local), "tokenizer_sha256": local.vocabulary.sha256}
         model = SharedModel(
             local, self.world, Journal(self.out / "answers" / f"{digest(about)[:12]}.jsonl", about), chat
         )
@@ -103,7 +103,7 @@ def default_out(model: str) -> Path:
     return Path("evaluations", "-".join(place.relative_to(place.anchor).parts[-2:]))
 
 
-def _fingerprint(local: LocalModel) -> str:
+def fingerprint(local: LocalModel) -> str:
     """Changes with whatever changes an answer, and not with the folder's place."""
     files = sorted([*local.folder.glob("*.safetensors"), *local.folder.glob("*config.json")])
     return digest([number_format(local.precision), *map(file_hash, files)])

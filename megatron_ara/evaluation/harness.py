@@ -68,7 +68,7 @@ class Adapter(LM):
         return ""  # names a cache of requests, which is not used
 
     def _ask(self, requests: Sequence[Request]) -> list[Answer]:
-        answers = self.model.ask(requests, self.title)
+        answers = self.model.ask(requests, f"Scoring {self.title}")
         self.truncated |= {r.prompt for r, answer in zip(requests, answers, strict=True) if answer.truncated}
         return answers
 

@@ -62,7 +62,7 @@ class LocalModel:
         ids = {text: np.array(encoding.ids, np.int64) for text, encoding in zip(distinct, encodings, strict=True)}
         return [ids[text] for text in texts]
 
-    def _opened(self, ids: Ids) -> Ids:
+    def opened(self, ids: Ids) -> Ids:
         """With one BOS if the tokenizer has one, and never empty."""
         bos = self.vocabulary.bos
         if not len(ids):
@@ -76,7 +76,7 @@ class LocalModel:
         wholes = [request.prompt + request.continuation if request.joined else "" for request in requests]
         encoded = zip(self.encode(prompts), self.encode(rests), self.encode(wholes), strict=True)
         return [
-            (self._opened(ids), whole[len(ids) :] if len(whole) > len(ids) else rest) for ids, rest, whole in encoded
+            (self.opened(ids), whole[len(ids) :] if len(whole) > len(ids) else rest) for ids, rest, whole in encoded
         ]
 
     def _likelihoods(self, requests: Sequence[Likelihood]) -> list[Answer]:
@@ -103,34 +103,38 @@ class LocalModel:
         window = self.network.window
         if (most := max(request.max_tokens for request in requests)) >= window:
             raise UserError(f"answers of {most:,} tokens do not fit the window of {self.folder}, which is {window:,}")
-        whole = [self._opened(ids) for ids in self.encode([request.prompt for request in requests])]
+        whole = [self.opened(ids) for ids in self.encode([request.prompt for request in requests])]
         prompts = [ids[request.max_tokens - window :] for ids, request in zip(whole, requests, strict=True)]
         draws = [request.sampling and torch.Generator().manual_seed(request.sampling.seed) for request in requests]
 
         def choose(at: int, logits: torch.Tensor) -> int:
             sampling = requests[at].sampling
-            return _sample(logits.float().cpu(), sampling, draws[at]) if sampling else int(logits.argmax())
+            return sample(logits.float().cpu(), sampling, draws[at]) if sampling else int(logits.argmax())
 
         def done(at: int, ids: list[int]) -> bool:
-            ended = ids[-1] in self._end_ids or len(ids) == requests[at].max_tokens
-            return ended or any(
-                stop in self.tokenizer.decode(ids[-len(stop.encode()) - 2 :], False) for stop in requests[at].stops
-            )
+            return len(ids) == requests[at].max_tokens or self._ended(ids, requests[at].stops)
 
         written = self.network.generate(prompts, choose, done)
         return [
-            Answer(self._until(ids, request.stops), truncated=len(prompt) < len(uncut))
+            Answer(
+                self._until(ids, request.stops), False, len(prompt) < len(uncut), not self._ended(ids, request.stops)
+            )
             for ids, request, prompt, uncut in zip(written, requests, prompts, whole, strict=True)
         ]
 
+    def _ended(self, ids: list[int], stops: Sequence[str]) -> bool:
+        """A token holds at least a byte, so only the last few can have completed a stop."""
+        tails = (self.tokenizer.decode(ids[-len(stop.encode()) - 2 :], False) for stop in stops)
+        return ids[-1] in self.end_ids or any(stop in tail for stop, tail in zip(stops, tails, strict=True))
+
     def _until(self, ids: list[int], stops: Sequence[str]) -> str:
-        text = self.tokenizer.decode(ids[:-1] if ids[-1] in self._end_ids else ids)
+        text = self.tokenizer.decode(ids[:-1] if ids[-1] in self.end_ids else ids)
         for stop in stops:
             text = text.partition(stop)[0]
         return text
 
     @cached_property
-    def _end_ids(self) -> set[int]:
+    def end_ids(self) -> set[int]:
         file = self.folder / "generation_config.json"
         named = read_json(file).get("eos_token_id") if file.is_file() else None
         return {self.vocabulary.eos, *([named] if isinstance(named, int) else named or [])}
@@ -142,7 +146,7 @@ class LocalModel:
         return PreTrainedTokenizerFast.from_pretrained(self.folder)
 
 
-def _sample(logits: torch.Tensor, sampling: Sampling, draw: Any) -> int:
+def sample(logits: torch.Tensor, sampling: Sampling, draw: Any) -> int:
     likeliest, ids = (logits / sampling.temperature).topk(min(sampling.top_k or len(logits), len(logits)))
     chances = likeliest.softmax(-1)
     chances[chances.cumsum(-1) - chances >= sampling.top_p] = 0

@@ -71,7 +71,7 @@ class SharedModel:
         pending = [request for request, key in keys.items() if key not in self.journal.answers]
         world = self.world
         shares = _shares(pending, world.size, SHARE_CHARACTERS[world.device.type])
-        with progress(f"Scoring {title}", len(keys), len(keys) - len(pending)) as advance:
+        with progress(title, len(keys), len(keys) - len(pending)) as advance:
             while dealt := list(islice(shares, world.size)):
                 dealt += [[]] * (world.size - len(dealt))
                 answers = _answer(world, self.local, _deal(world, dealt))
@@ -98,4 +98,4 @@ def _shares(requests: Sequence[Request], ranks: int, most: int) -> Iterator[list
 def _cost(group: Sequence[Request]) -> int:
     if isinstance(group[0], Likelihood):
         return 1 + len(group[0].prompt) + sum(len(request[1]) for request in group)
-    return len(group) * (1 + min(len(group[0].prompt), _LONGEST_GENERATION_PROMPT))
+    return len(group) * (min(len(group[0].prompt), _LONGEST_GENERATION_PROMPT) + group[0].max_tokens)

@@ -48,7 +48,7 @@ class Reading:
         self.about = description(settings, self.template, table)
         numbered: dict[str, int] = {}
         self.questions: list[Question] = []
-        rows = [flat for row in table.rows for flat in _flattened(row)]
+        rows = [flat for row in table.rows for flat in flattened(row)]
         for row in rows:
             passage = numbered.setdefault(row.text(settings.context).strip(), len(numbered))
             if answers := _answers(row.cell(settings.answer, "answers")):
@@ -82,7 +82,7 @@ class Reading:
         return vectorizer, vectorizer.fit_transform(self.passages)
 
 
-def _flattened(row: Row) -> Iterator[Row]:
+def flattened(row: Row) -> Iterator[Row]:
     """SQuAD's file is one object that nests articles, paragraphs and questions; other files have a row a question."""
     if not isinstance(articles := row.get("data"), list):
         yield row

@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     value: Any  # a log-probability or a text
     greedy: bool = False  # whether the continuation is what the model would have written
     truncated: bool = False  # whether the prompt lost its start to fit the model's window
+    unfinished: bool = False  # whether a text ran into its max_tokens
 
 
 class Model(Protocol):

@@ -93,7 +93,7 @@ class ItemTask:
         items = [self.items[at] for at in picked]
         prompts = [shown(model, item.prompt) for item in items]
         asked = [self.method.requests(prompt, item, model.chat) for prompt, item in zip(prompts, items, strict=True)]
-        flat = iter(model.ask([request for requests in asked for request in requests], self.name))
+        flat = iter(model.ask([request for requests in asked for request in requests], f"Scoring {self.name}"))
         answers = [[next(flat) for _ in requests] for requests in asked]
         truncated = [any(answer.truncated for answer in group) for group in answers]
         marks = self.method.mark(self.name, items, [[answer.value for answer in group] for group in answers])
