@@ -1,44 +1,25 @@
 """The recipe: one file that takes a base model and raw text to an Arabic model."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from megatron_ara.common.errors import suggest
-from megatron_ara.config.base import RecipePath, Section, anchored, listed
+from megatron_ara.config.base import RecipePath, Section, anchored
 from megatron_ara.config.clean import Clean
 from megatron_ara.config.embeddings import Embeddings
 from megatron_ara.config.evaluation import Evaluation
+from megatron_ara.config.posttraining import Align, PostTraining, Sft
+from megatron_ara.config.sources import Source
 from megatron_ara.config.tokenizer import Extension
-from megatron_ara.config.training import Label, Name, Parallel, Precision, Pretrain
-
-
-def _corpus_path(path: str, info: ValidationInfo) -> str:
-    return path if path.startswith("hf://") else str(anchored(Path(path), info))
+from megatron_ara.config.training import Name, Parallel, Precision, Pretrain
 
 
 def _model_name(model: str, info: ValidationInfo) -> str:
     """A folder is made absolute; anything else that could be a hub id stays one."""
     folder = anchored(Path(model), info)
     return str(folder) if folder.is_dir() or model.startswith((".", "/", "~")) or model.count("/") > 1 else model
-
-
-CorpusPaths = Annotated[
-    tuple[Annotated[str, Field(min_length=1), AfterValidator(_corpus_path)], ...],
-    BeforeValidator(listed),
-    Field(min_length=1),
-]
-
-
-class Source(Section):
-    path: CorpusPaths  # raw text, or the prefix of existing shards
-    language: Label = "other"
-    category: Label = "other"
-    text_key: str = "text"
-    encoding: str = "utf-8"
-    text_unit: Literal["line", "paragraph", "file"] = "line"  # what a document is in a .txt file
-    max_bad: float = Field(default=0.01, ge=0, le=1)
 
 
 class Logging(Section):
@@ -51,7 +32,7 @@ class Recipe(Section):
     base_model: Annotated[str, Field(min_length=1), AfterValidator(_model_name)]
     random_weights: bool = False  # take only the base's config and tokenizer
     seed: int = Field(default=1234, ge=0, lt=1 << 32)
-    sources: dict[Name, Source] = Field(min_length=1)
+    sources: dict[Name, Source] = Field(default_factory=dict)
     held_out: float | None = Field(default=None, ge=0, le=0.5)  # share of the documents; by the corpus's size if absent
     clean: Clean | None = None
     tokenizer: Extension | None = None
@@ -59,10 +40,17 @@ class Recipe(Section):
     parallel: Parallel = Parallel()
     precision: Precision = "auto"
     pretrain: Pretrain | None = None
+    sft: Sft | None = None
+    align: Align | None = None
     eval: Evaluation = Evaluation()
     logging: Logging = Logging()
     time_limit_minutes: float | None = Field(default=None, gt=0)  # of one launch; then save and exit
     hang_minutes: float = Field(default=20, gt=0)  # without progress, before a rank counts as hung
+
+    @property
+    def post_training(self) -> dict[str, PostTraining]:
+        """The sections after pretraining that it has, in order."""
+        return {name: section for name, section in (("sft", self.sft), ("align", self.align)) if section}
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +66,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if not self.sources and (self.pretrain or self.clean or not self.post_training):
+            raise ValueError("sources: this key is required, unless the recipe has only sft or align")
         if self.tokenizer and not any(source.language == "ar" for source in self.sources.values()):
             raise ValueError("the tokenizer learns from Arabic sources: give one of them 'language: ar'")
         if self.embeddings and (self.random_weights or not self.tokenizer):

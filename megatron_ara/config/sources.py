@@ -1,0 +1,30 @@
+"""The recipe's `sources`: where text is, and how it is read."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from megatron_ara.config.base import Section, anchored, listed
+from megatron_ara.config.training import Label
+
+
+def _corpus_path(path: str, info: ValidationInfo) -> str:
+    return path if path.startswith("hf://") else str(anchored(Path(path), info))
+
+
+CorpusPaths = Annotated[
+    tuple[Annotated[str, Field(min_length=1), AfterValidator(_corpus_path)], ...],
+    BeforeValidator(listed),
+    Field(min_length=1),
+]
+
+
+class Source(Section):
+    path: CorpusPaths  # raw text, or the prefix of existing shards
+    language: Label = "other"
+    category: Label = "other"
+    text_key: str = "text"
+    encoding: str = "utf-8"
+    text_unit: Literal["line", "paragraph", "file"] = "line"  # what a document is in a .txt file
+    max_bad: float = Field(default=0.01, ge=0, le=1)
