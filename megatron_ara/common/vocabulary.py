@@ -90,14 +90,14 @@ class Vocabulary:
         rebuilding = ("auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "vocab_size")
         settings = {key: value for key, value in self.settings.items() if key not in rebuilding}
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])  # or version 4 adds token types
-        if self._is_qwen2():
+        if self._is_qwen2(out):
             settings["auto_map"] = _GENERIC_CLASS
             write_bytes(out / "tokenization_generic.py", _GENERIC_MODULE)
         write_json(out / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
         for template in self.folder.glob("*.jinja"):
             shutil.copyfile(template, out / template.name)
 
-    def _is_qwen2(self) -> bool:
-        config = self.folder / "config.json"
-        family = read_json(config).get("model_type") if config.is_file() else None
-        return family == "qwen2" or self.settings.get("auto_map") == _GENERIC_CLASS
+    def _is_qwen2(self, out: Path) -> bool:
+        configs = [folder / "config.json" for folder in (self.folder, out)]
+        families = [read_json(config).get("model_type") for config in configs if config.is_file()]
+        return "qwen2" in families or self.settings.get("auto_map") == _GENERIC_CLASS

@@ -8,7 +8,7 @@ from megatron_ara.data.packing import Row
 
 
 def skip_positions(row: Row, seq_len: int, target: int, seed: int) -> Row:
-    """Each piece is two chunks: the first has at most half its tokens, the second starts up to target − seq_len late."""
+    """Each piece is two chunks: the first at most half of it, and the second starting up to target − seq_len late."""
     draw, pieces = np.random.default_rng(seed), []
     for piece in row.pieces:
         positions = np.arange(len(piece.inputs))
