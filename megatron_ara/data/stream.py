@@ -1,9 +1,12 @@
 """A source as an endless stream of tokens: its documents, shuffled anew in each epoch.
 
-The shuffle is computed, not stored, so a cursor of two numbers finds any point of a run at once.
+The shuffle is computed, not stored, so a cursor of two numbers finds any point of a run at once. Every rank
+needs the length of every document of a batch, and a disk gives those of neighbours for the price of one. So it has two
+levels: short runs of neighbours are shuffled over the whole source, then the documents within each window of runs.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +16,10 @@ from numpy.typing import NDArray
 from megatron_ara.data.shards import Shards
 
 Indices = NDArray[np.int64]
+
+# A saved cursor counts documents in the order that these two give: to change them is to change the checkpoint's format.
+RUN = 64
+WINDOW_RUNS = 512
 
 
 class Cursor(NamedTuple):
@@ -50,6 +57,7 @@ class Stream:
     documents: range  # of the shards
     tokens: int  # in one epoch; above zero
     key: str  # decides the order
+    _last_window: dict[tuple[int, int], Indices] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def fingerprint(self) -> str:
@@ -76,8 +84,23 @@ class Stream:
         return rows, Cursor(finished, offset)
 
     def upcoming(self, finished: int, most: int) -> list[tuple[int, int]]:
-        """The next documents of the current epoch, with their lengths."""
+        """The next documents, with their lengths: `most` of them, or as many as their window still has."""
         epoch, place = divmod(finished, len(self.documents))
-        places = np.arange(place, min(place + most, len(self.documents)))
-        documents = self.documents.start + shuffled(places, len(self.documents), f"{self.key}/{epoch}")
-        return list(zip(documents.tolist(), self.shards.lengths(documents).tolist(), strict=True))
+        runs = len(self.documents) // RUN
+        windows = max(1, math.ceil(runs / WINDOW_RUNS))
+        window = min(windows - 1, ((place // RUN + 1) * windows - 1) // max(1, runs))
+        first, stop = (runs * edge // windows for edge in (window, window + 1))
+        documents, lengths = self._window(epoch, first, stop)[:, place - first * RUN :][:, :most].tolist()
+        return list(zip(documents, lengths, strict=True))
+
+    def _window(self, epoch: int, first: int, stop: int) -> Indices:
+        """[2, documents]: those of the epoch's runs from `first` to `stop`, shuffled, over their lengths."""
+        if (found := self._last_window.get((epoch, first))) is None:
+            runs, key = len(self.documents) // RUN, f"{self.key}/{epoch}"
+            whole = RUN * shuffled(np.arange(first, stop), runs, key)[:, None] + np.arange(RUN)
+            left_over = np.arange(runs * RUN, len(self.documents) if stop == runs else 0)
+            documents = self.documents.start + np.append(whole, left_over)
+            documents = documents[shuffled(np.arange(len(documents)), len(documents), f"{key}/{first}")]
+            self._last_window.clear()
+            found = self._last_window[epoch, first] = np.stack([documents, self.shards.lengths(documents)])
+        return found

@@ -157,11 +157,14 @@ class _Loop:
 
     def _roll_back(self, anchor: Progress, progress: Progress) -> Progress:
         """The weights and the step go back to the last checkpoint. The data does not, so what spiked is left out."""
-        if progress.rollbacks >= self.job.settings.spikes.rollbacks:
+        left = self.job.settings.spikes.rollbacks - progress.rollbacks
+        if left <= 0:
             raise UserError(
                 f"the loss still spikes at step {progress.step} after {progress.rollbacks} rollback(s);"
                 f" {self.job.out / EVENTS} names the documents. Mend the data, or branch with a lower learning rate"
             )
+        if left == 1 and progress.rollbacks and progress.step - anchor.step == progress.skipped_in_a_row:
+            anchor = self.store.step_back() or anchor  # no batch suits it, so it was saved after the harm was done
         self.journal.rewind(anchor.step)
         message = f"The spike lasts: back to step {anchor.step}, leaving out the data up to step {progress.step}"
         self.journal.event("rollback", progress.step, message, to_step=anchor.step)

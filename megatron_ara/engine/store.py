@@ -47,7 +47,7 @@ class CheckpointStore:
             self._latest = self._open_whole(folder)
             if self._latest:
                 self._latest.require_continued_by(self.job)
-                self.world.once(partial(_set_aside, folders[folders.index(folder) + 1 :]))
+                self.world.once(partial(_set_aside, folders[folders.index(folder) + 1 :], "damaged"))
                 return self._latest.progress
         if folders:
             raise UserError(f"no checkpoint is whole: {'; '.join(self.damaged)}. To start again, remove {self.job.out}")
@@ -64,6 +64,15 @@ class CheckpointStore:
         if self._saving:
             self._latest, self._saving = self._saving.result(), None
         return self._latest
+
+    def step_back(self) -> Progress | None:
+        """Set the newest checkpoint aside and take up the one before it, if that lies in the same stage."""
+        newest, folders = self.latest(), self.world.once(partial(checkpoint_folders, self.job.out))
+        older = self._open_whole(folders[-2]) if newest and len(folders) > 1 and not newest.ends_stage else None
+        if older:
+            self.world.once(partial(_set_aside, folders[-1:], "spiked"))
+            self._latest = older
+        return older.progress if older else None
 
     def failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
@@ -198,6 +207,6 @@ def _must_stay(folder: Path) -> bool:
         return True
 
 
-def _set_aside(damaged: list[Path]) -> None:
-    for folder in damaged:
-        folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
+def _set_aside(folders: list[Path], why: str) -> None:
+    for folder in folders:
+        folder.rename(folder.with_name(f"{why}-{folder.name}-{time.time_ns()}"))

@@ -96,6 +96,7 @@ class _Watchdog(threading.Thread):
         self.error: Exception | None = None
 
     def run(self) -> None:
+        threading.Thread(target=self._guard, daemon=True).start()
         try:
             self._watch()
             if self.error:
@@ -179,26 +180,23 @@ class _Watchdog(threading.Thread):
         self.ticks += 1
         frames = sys._current_frames()
         place, waiting = _place(frames[self.watched_thread]), any(map(_waits_for_ranks, frames.values()))
-        with self._answered():
-            self.store.set(f"sign/{self.rank}", orjson.dumps([self.ticks, socket.gethostname(), place, waiting, left]))
-            if self.store.check(["status"]) and not left:
-                _exit(int(self.store.get("status")))
+        self.store.set(f"sign/{self.rank}", orjson.dumps([self.ticks, socket.gethostname(), place, waiting, left]))
+        if self.store.check(["status"]) and not left:
+            _exit(int(self.store.get("status")))
 
     def _signs(self, ranks: list[int]) -> dict[int, Sign]:
         """A rank that never gave one has a sign that never changes."""
-        with self._answered():
-            given = {rank: self.store.compare_set(f"sign/{rank}", "", '[0,"?","",false]') for rank in ranks}
+        given = {rank: self.store.compare_set(f"sign/{rank}", "", '[0,"?","",false]') for rank in ranks}
         return {rank: Sign(*orjson.loads(sign)) for rank, sign in given.items()}
 
-    @contextmanager
-    def _answered(self) -> Iterator[None]:
-        """A store on a frozen node neither answers nor closes."""
-        timer = threading.Timer(self.patience, self._lose_store)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+    def _guard(self) -> None:
+        """A store on a frozen node neither answers nor closes, and so holds up the thread that asks it."""
+        ticks, unanswered = self.ticks, 0.0
+        while self.is_alive():
+            time.sleep(self.tick_seconds)
+            ticks, unanswered = self.ticks, unanswered + self.tick_seconds if ticks == self.ticks else 0.0
+            if unanswered >= self.patience:
+                self._lose_store()
 
 
 def _named(signs: Mapping[int, Sign]) -> str:
