@@ -5,7 +5,8 @@ from pathlib import Path
 from megatron_ara.common.errors import UserError
 
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_SMALL_FILES += ["modules.json", "*sentence_*.json", "[0-9]_*/config.json"]  # an embedding model's pooling
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "[0-9]_*/model.safetensors"]
 
 
 def model_folder(model: str | Path, weights: bool = True) -> Path:

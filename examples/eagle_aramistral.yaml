@@ -1,0 +1,14 @@
+# Eagle's AraMistral: continued pretraining with the base's own vocabulary.
+# What the paper does not give is marked "ours". This has run only on a tiny model.
+out: ../runs/aramistral
+base_model: mistralai/Mistral-7B-v0.1
+sources:  # ours: the paper trains on its own Oasis corpus
+  arabic: {path: data/ar, language: ar}
+  english: {path: data/en, language: en}
+clean: {}  # ours
+parallel: {tensor: 2}  # ours, like all below
+pretrain:
+  batch_tokens: 4M
+  optimizer: {lr: 2.0e-5}
+  stages:
+    - {name: main, tokens: 35B, seq_len: 4K, mix: {arabic: 90, english: 10}, decay: true}
