@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from megatron_ara.common.progress import note
+from megatron_ara.engine.launch import under_torchrun
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -33,6 +34,10 @@ def stop_requests(deadline: float | None) -> Iterator[StopRequest]:
     before = {number: signal.signal(number, request.receive) for number in ours}
     try:
         yield request
+    except Exception:
+        if under_torchrun():  # its SIGTERM, which follows a rank's death, must not cut short the watchdog's message
+            before.clear()
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -29,6 +29,7 @@ from megatron_ara.engine.launch import Launch
 FAULT, MISTAKE = 1, 2  # exit statuses
 TICK_SECONDS = 1.0
 ROLL_CALL_TICKS = 5
+WARN_SECONDS = 20  # NCCL may wait on for a dead rank, and torchrun then kills the others after 30
 MOST_NAMED = 8
 
 
@@ -118,6 +119,8 @@ class _Watchdog(threading.Thread):
             silent = silent + self.tick_seconds if sign == heard and not excused else 0.0
             stalled = stalled + self.tick_seconds if beats == self.pulse.beats and training else 0.0
             beats, heard = self.pulse.beats, sign
+            if sign and silent - self.tick_seconds < WARN_SECONDS <= silent:
+                note(f"{_named({neighbour: sign})} has given no sign of life for {WARN_SECONDS} seconds")
             if max(stalled, silent) >= self.patience:
                 absent, signs = self._roll_call()
                 if absent or stalled >= self.patience:

@@ -66,7 +66,7 @@ def short(number: float) -> str:
 
 
 def round_ticks(low: float, high: float) -> list[float]:
-    """Four to seven round numbers, from one at or below `low` to one at or above `high`."""
+    """A few round numbers, from one at or below `low` to one at or above `high`."""
     if high - low <= 1e-3 * abs(high):  # flat, to the four digits of a label
         margin = 0.1 * abs(high) or 1.0
         low, high = low - margin, high + margin

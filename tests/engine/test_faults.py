@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from megatron_ara.engine.watchdog import Sign, blame_stall
+from megatron_ara.engine.watchdog import Sign, _Watchdog, blame_stall
 from megatron_ara.pipeline.run import _Run
 from tests.engine.cluster import Agent, before_call, before_step, events, metrics, saved_steps
 from tests.tiny import losses
@@ -40,9 +40,15 @@ def read_from_a_dead_disk():
     time.sleep(3600)
 
 
+def kill_rank_2(rank):
+    """torchrun answers with SIGTERM to the others."""
+    at_step(4, 2, partial(send, signal.SIGKILL), rank)
+    before_call(_Watchdog, "_roll_call", 1, lambda _: send(signal.SIGTERM))
+
+
 def test_a_dead_rank_is_named_and_the_next_attempt_goes_on_with_fewer(agent, recipe, unbroken, tmp_path):
-    out, kill = tmp_path / "out", partial(at_step, 4, 2, partial(send, signal.SIGKILL))
-    ended = agent.run(4, recipe, out, HANG, fault=kill)
+    out = tmp_path / "out"
+    ended = agent.run(4, recipe, out, HANG, fault=kill_rank_2)
     assert ended.statuses == [1, 1, -signal.SIGKILL, 1]
     (error,) = ended.errors
     assert error.startswith("error: rank 2 (on ") and error.endswith(") died or froze") and error.count("rank") == 1
