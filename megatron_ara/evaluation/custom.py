@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
@@ -48,7 +49,8 @@ def multiple_choice(name: str, settings: MultipleChoice, table: Table) -> ItemTa
 
 def _options(row: Row, columns: Sequence[str]) -> list[str]:
     """An empty option keeps its place, which the answer's letter or number counts."""
-    columns = columns or [column for column in ascii_uppercase[: len(LETTERS)] if row.get(column) is not None]
+    if not (columns or row.has("choices")):
+        columns = list(takewhile(row.has, ascii_uppercase))
     cells = [row.cell(column) for column in columns or ["choices"]]
     cells = cells[0] if isinstance(cells[0], list) else cells
     options = ["" if cell is None else str(cell).strip() for cell in cells]

@@ -71,14 +71,15 @@ def exams(row: Row) -> Item:
     """Also reads the layouts of the EXAMS release, and of AceGPT, whose ids begin with the subject."""
     subject = row.get("subject", "info.subject") or row.text("id").rpartition("-")[0] or row.text("subject")
     options = [row.cell(column, f"question.choices.{at}.text") for at, column in enumerate("ABCD")]
-    opening = f"{_THESE_ARE} حول {subject.replace('_', ' ')}. \n\nالسؤال: {row.text('question.stem', 'question')}\n"
+    question = row.get("question.stem") or row.text("question")
+    opening = f"{_THESE_ARE} حول {subject.replace('_', ' ')}. \n\nالسؤال: {question}\n"
     prompt = opening + listing(LETTERS[:4], options, " {}) {}\n\n") + ANSWER
     return Item(prompt, LETTERS[:4], _gold_letter(row, LETTERS[:4], "answer", "answerKey"))
 
 
 def alghafa(row: Row) -> Item:
     row.cell("sol1")
-    columns = [column for at in range(1, 6) if row.get(column := f"sol{at}", default=row) is not row]
+    columns = filter(row.has, (f"sol{at}" for at in range(1, 6)))
     # One local file for all the subsets has empty cells where they have fewer options.
     options = [row.get(column) for column in columns if row.subset is not None or row.get(column) is not None]
     labels = tuple(map(str, range(len(options))))

@@ -16,7 +16,7 @@ from megatron_ara.common.models import load_causal_model
 from megatron_ara.evaluation.tree import Ids, PrefixTree, prefix_order, shared_length
 
 # A pass takes enough tokens to keep the matrix products busy; more would only add masked-out attention.
-PASS_TOKENS = {"cpu": 256, "cuda": 2048}
+PASS_TOKENS = {"cpu": 192, "cuda": 2048}
 GENERATED_TOGETHER = {"cpu": (32, 4096), "cuda": (128, 32768)}  # prompts, and their tokens beyond the first prompt's
 _UNBOUNDED_WINDOW = 2048
 

@@ -23,15 +23,17 @@ class Row:
     place: str
     subset: str | None = None  # of a hub data set, whose rows are scored as they are
 
-    def get(self, *names: str, default: Any = None) -> Any:
-        found = (_inside(self.values, name) for name in names)
-        return next((value for value in found if value is not _ABSENT), default)
+    def get(self, *names: str) -> Any:
+        return next((_inside(self.values, name) for name in names if self.has(name)), None)
+
+    def has(self, name: str) -> bool:
+        return _inside(self.values, name) is not _ABSENT
 
     def cell(self, *names: str) -> Any:
-        if (value := self.get(*names, default=_ABSENT)) is _ABSENT:
+        if not any(map(self.has, names)):
             has = ", ".join(self.values)[:300]
             raise self.mistake(f"no column '{names[0]}' among {has}; name it under `columns`, and put the header first")
-        return value
+        return self.get(*names)
 
     def text(self, *names: str) -> str:
         value = self.cell(*names)
