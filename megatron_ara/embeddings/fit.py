@@ -35,7 +35,8 @@ REFERENCE_STEPS = 60
 WARM_UP_STEPS = 4
 FOLLOWERS = 64  # drawn for each soft target
 SOFT_SHARE = 0.6  # of the target, after a frequent token
-GUARD_WEIGHT = 2.0
+GUARD_WEIGHT = 1.0
+GUARD_MARGIN = 4.0  # nats; new tokens merely unlikely on the guard's text would still show on other text
 GUARD_STATES = (1024, 8192)  # the fewest and the most; an eighth of the budget between them
 GUARD_STATES_A_STEP = 256
 CALIBRATION_WINDOWS = 4
@@ -131,7 +132,7 @@ def _train(
         torch.optim.Muon(maps.values(), weight_decay=0, momentum=0.9, ns_steps=6): MAP_STEP * math.sqrt(width),
         torch.optim.Adam(own.values(), betas=(0.9, 0.99), fused=True): OWN_STEP,
     }
-    guard_partition = model.old_partition(guard)
+    guard_partition = model.old_partition(guard) - GUARD_MARGIN
 
     def current() -> Rows:
         moves = {role: (trust * own[role]).addmm_(features, maps[role]) for role in scales}
