@@ -58,6 +58,8 @@ void bind_writer(py::module_& module) {
         return tokens;
       }))
       .def_property_readonly("documents", [](const Tokens& tokens) { return tokens.lengths.size(); })
+      .def_property_readonly("ids", [](const Tokens& t) { return py::bytes(t.bytes.data(), t.bytes.size()); })
+      .def_readonly("lengths", &Tokens::lengths)
       .def("__len__", [](const Tokens& tokens) { return tokens.bytes.size() / tokens.id_bytes; });
   module.def("append_tokens", &append_tokens, WithoutGil());
   module.def("write_index", &write_index, WithoutGil());

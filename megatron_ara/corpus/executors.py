@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from shlex import quote
 from typing import Any, Literal, TypeVar
@@ -74,7 +73,7 @@ def spread(work: Callable[[int], object], tasks: int, executor: Executor, logs: 
         return
     name = f"megatron-ara-{uuid.uuid4().hex[:8]}"
     folder = logs.resolve() / name
-    engine = _build(executor, partial(_run_task, work, Path.cwd(), folder / "errors"), tasks, folder)
+    engine = _build(executor, _Step(work, folder / "errors"), tasks, folder)
     note(f"running {tasks:,} tasks on datatrove's {executor.engine} executor; their logs are in {folder}")
     if executor.engine == "slurm":
         _run_on_slurm(engine, tasks)
@@ -86,15 +85,21 @@ def spread(work: Callable[[int], object], tasks: int, executor: Executor, logs: 
         raise UserError(f"{len(unfinished):,} of {tasks:,} tasks did not finish: see {folder}, then run this again")
 
 
-def _run_task(work: Callable[[int], object], cwd: Path, errors: Path, _data: object, task: int, _tasks: int) -> None:
-    os.chdir(cwd)
-    try:
-        work(task)
-    except (UserError, OSError) as error:  # a cluster would bury the message in a log, or try again
-        write_bytes(errors / f"{task:05d}", str(error).encode())
+class _Step:
+    """A step of a datatrove pipeline. Not a partial: each task logs the step, and that would list every file."""
+
+    def __init__(self, work: Callable[[int], object], errors: Path) -> None:
+        self._work, self._errors, self._cwd = work, errors, Path.cwd()
+
+    def __call__(self, _data: object, task: int, _tasks: int) -> None:
+        os.chdir(self._cwd)
+        try:
+            self._work(task)
+        except (UserError, OSError) as error:  # a cluster would bury the message in a log, or try again
+            write_bytes(self._errors / f"{task:05d}", str(error).encode())
 
 
-def _build(executor: Executor, step: Callable[..., None], tasks: int, folder: Path) -> Any:
+def _build(executor: Executor, step: _Step, tasks: int, folder: Path) -> Any:
     engine = getattr(import_extra("datatrove.executor", "cluster"), f"{executor.engine.title()}PipelineExecutor")
     jobs = executor.jobs or (default_workers() if executor.engine == "local" else tasks)
     fixed = {"pipeline": [step], "tasks": tasks, "workers": min(jobs, tasks), "logging_dir": str(folder)}

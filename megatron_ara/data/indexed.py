@@ -40,7 +40,8 @@ class Indexed:
             magic, version, code, sequences, firsts = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
             if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _DTYPES:
                 raise UserError(f"{self.index_path} is not a Megatron index of token ids")
-            index = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._index = index = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        index.madvise(mmap.MADV_RANDOM)  # training reads a few bytes here and there
         if not firsts or len(index) != _HEADER.size + 12 * sequences + 8 * firsts:
             raise self._damaged("its size does not fit its header", self.index_path)
         self.dtype = np.dtype(_DTYPES[code])
@@ -86,6 +87,7 @@ class Indexed:
         return hashed.hexdigest()
 
     def verify_index(self) -> None:
+        self._index.madvise(mmap.MADV_SEQUENTIAL)
         for start in range(0, max(len(self._lengths), len(self._firsts)), _STEP):
             lengths, offsets, firsts = (
                 column[start : start + _STEP + 1] for column in (self._lengths, self._offsets, self._firsts)

@@ -16,7 +16,7 @@ from megatron_ara.data.manifest import MANIFEST, Manifest, Part, bare_prefix, be
 
 __all__ = ["Shards", "held_out_prefix", "is_shards"]
 
-_OPEN_PARTS = 8  # a recipe has dozens of sources, and a process often 1,024 file descriptors
+_OPEN_PARTS = 2  # documents are read at random, so more would cost file descriptors and save little
 
 
 class Shards:

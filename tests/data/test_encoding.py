@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from megatron_ara._shards import Records, append_tokens
+from megatron_ara._shards import Records
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.tokenizer import Extension
 from megatron_ara.corpus.reader import Corpus
@@ -21,20 +21,15 @@ def native(vocabulary, cache_bits=16):
     return NativeEncoder(NativeSpec(vocabulary), Framing(vocabulary.bos, vocabulary.eos, 4), cache_bits)
 
 
-def encode(encoder, texts, stem):
+def encode(encoder, texts):
     lines = "\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in texts)
-    append_tokens(bytes(stem), encoder.encode(Records(lines.encode(), "text", 0), False))
-    files = [stem.with_suffix(".bin"), stem.with_suffix(".lengths")]
-    ids, lengths = (np.fromfile(file, np.int32).tolist() for file in files)
-    for file in files:
-        file.unlink()
+    tokens = encoder.encode(Records(lines.encode(), "text", 0), False)
+    ids, lengths = np.frombuffer(tokens.ids, np.int32).tolist(), tokens.lengths
     return [ids[begin:end] for begin, end in pairwise(np.cumsum([0, *lengths]))]
 
 
-def assert_same(encoder, vocabulary, texts, stem):
-    for text, found, expected in zip(
-        texts, encode(encoder, texts, stem), forms.expected_ids(vocabulary, texts), strict=True
-    ):
+def assert_same(encoder, vocabulary, texts):
+    for text, found, expected in zip(texts, encode(encoder, texts), forms.expected_ids(vocabulary, texts), strict=True):
         assert found == expected, ascii(text[:300])
 
 
@@ -43,8 +38,8 @@ def test_ids_equal_those_of_tokenizers(name, tmp_path):
     vocabulary = forms.build(tmp_path, **forms.FORMS[name])
     encoder, texts = native(vocabulary), forms.awkward_texts(1200, seed=name)
     long = ["".join(texts[:200]), "".join(texts[:200]).replace(" ", ""), "a " * 3000, "في " * 2000, " " * 5000 + "a"]
-    assert_same(encoder, vocabulary, texts + long, tmp_path / "new")
-    assert_same(encoder, vocabulary, [text[1:] + text for text in texts[:500]], tmp_path / "cached")
+    assert_same(encoder, vocabulary, texts + long)
+    assert_same(encoder, vocabulary, [text[1:] + text for text in texts[:500]])
 
 
 @pytest.mark.parametrize("name", ["falcon", "qwen", "cased", "llama2"])
@@ -52,7 +47,7 @@ def test_ids_over_all_of_unicode(name, tmp_path):
     vocabulary, draw = forms.build(tmp_path, **forms.FORMS[name]), random.Random(name)
     characters = forms.unicode_edges() + [chr(draw.randrange(0xE000, 0x110000)) for _ in range(200)]
     texts = [f"a{each} {each}1{each}.{each}{draw.choice(forms.BITS)}{each}\u064e" for each in characters]
-    assert_same(native(vocabulary), vocabulary, texts, tmp_path / "ids")
+    assert_same(native(vocabulary), vocabulary, texts)
 
 
 def test_threads_share_a_cache_that_fills_up(tmp_path):
@@ -60,7 +55,7 @@ def test_threads_share_a_cache_that_fills_up(tmp_path):
     encoder = native(vocabulary, cache_bits=10)
 
     def check(seed):
-        assert_same(encoder, vocabulary, forms.awkward_texts(100, seed % 7), tmp_path / str(seed))
+        assert_same(encoder, vocabulary, forms.awkward_texts(100, seed % 7))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(30)))
@@ -75,14 +70,14 @@ def test_what_extend_tokenizer_reads_and_writes_is_native(kind, settings, tmp_pa
     extend_tokenizer([corpus], base, tmp_path / "extended", Extension(new_tokens=150, **settings))
     texts = [ENGLISH, *arabic_documents(30, seed=1), *forms.awkward_texts(60, seed=kind)]
     for vocabulary in (base, Vocabulary(tmp_path / "extended")):
-        assert_same(native(vocabulary), vocabulary, texts, tmp_path / "ids")
+        assert_same(native(vocabulary), vocabulary, texts)
 
 
-def test_smollm2_on_real_text(smollm2, real_data, tmp_path):
+def test_smollm2_on_real_text(smollm2, real_data):
     vocabulary = Vocabulary(smollm2)
     files = sorted((real_data / "corpus").iterdir())
     texts = [text[:5000] for file in files for _, text in zip(range(25), Corpus((str(file),)).texts(), strict=False)]
-    assert_same(native(vocabulary), vocabulary, texts, tmp_path / "ids")
+    assert_same(native(vocabulary), vocabulary, texts)
 
 
 @pytest.mark.parametrize(
@@ -102,4 +97,4 @@ def test_other_tokenizers_go_through_the_library_and_say_so(change, named, tmp_p
     encoder = best_encoder(vocabulary, Framing(None, vocabulary.eos, 4))
     assert isinstance(encoder, LibraryEncoder)
     assert named in capsys.readouterr().err
-    assert_same(encoder, vocabulary, forms.awkward_texts(30, seed=2), tmp_path / "ids")
+    assert_same(encoder, vocabulary, forms.awkward_texts(30, seed=2))

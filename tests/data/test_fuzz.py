@@ -95,5 +95,5 @@ def test_random_tokenizers_on_damaged_input(tmp_path):
         covered += 1
         for _ in range(2):
             texts = Records(damaged_block(draw), "text", 0.1).texts(False)
-            assert_same(encoder, vocabulary, [*texts, " ".join(texts)], tmp_path / "ids")
+            assert_same(encoder, vocabulary, [*texts, " ".join(texts)])
     assert covered > ROUNDS / 2

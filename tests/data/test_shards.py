@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import psutil
 import pytest
+import xxhash
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.corpus.reader import Corpus
@@ -134,3 +135,17 @@ def test_inspect_finds_damage(name, damage, message, cli, prefix):
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     status, _, error = cli("inspect", prefix)
     assert (status, message in error, file.stem in error) == (2, True, True)
+
+
+def test_format_1_stays_readable(cli, tmp_path):
+    files = {
+        ".bin": struct.pack("<3H", 5, 6, 0),
+        ".idx": struct.pack("<9sQBQQiqqq", b"MMIDIDX", 1, 8, 1, 2, 3, 0, 0, 1),
+    }
+    part = {"name": "", "documents": 1, "tokens": 3, "xxh3": " ".join(map(xxhash.xxh3_128_hexdigest, files.values()))}
+    manifest = {"format": 1, "tokenizer_sha256": "ab", "tokenizer": "gone", "bos": None, "eos": 0, "id_bytes": 2}
+    manifest |= {"job": "cd", "parts": [part], "empty_records": 0, "bad_records": 0}
+    for ending, content in (files | {".manifest.json": json.dumps(manifest).encode()}).items():
+        (tmp_path / f"old{ending}").write_bytes(content)
+    assert Shards(tmp_path / "old").read(0).tolist() == [5, 6, 0]
+    assert json.loads(cli("inspect", tmp_path / "old", "--json")[1])["verified"] == ["index", "checksums"]
