@@ -10,6 +10,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from megatron_ara.config.training import Parallel
+from megatron_ara.data.balance import fill
 from megatron_ara.data.packing import IGNORED, Row, context_shares, pack, padded_length, round_up
 from megatron_ara.engine.layout import FP8_ALIGNMENT, micro_batch_multiple
 
@@ -34,21 +35,31 @@ class MicroBatch:
     documents: Documents
 
 
-def micro_batches(rows: list[Row], layout: Parallel, context_rank: int, device: torch.device) -> list[MicroBatch]:
-    """All of one length, as the pipeline needs. Empty ones are added where the schedule needs more."""
-    size = layout.micro_batch
-    count = round_up(max(1, math.ceil(len(rows) / size)), micro_batch_multiple(layout))
-    groups = [rows[at * size : (at + 1) * size] for at in range(count)]
+def _groups(rows: list[Row], layout: Parallel, tokens: int | None) -> list[list[Row]]:
+    """Empty ones are added where the schedule needs more."""
+    size, multiple = layout.micro_batch, micro_batch_multiple(layout)
+    if tokens:
+        return [[rows[at] for at in places] for places in fill([row.tokens for row in rows], tokens, multiple)]
+    return [rows[at * size : (at + 1) * size] for at in range(round_up(max(1, math.ceil(len(rows) / size)), multiple))]
+
+
+def micro_batches(
+    rows: list[Row], layout: Parallel, context_rank: int, device: torch.device, tokens: int | None = None
+) -> list[MicroBatch]:
+    """Of `layout.micro_batch` rows each or, if given, of up to `tokens`. A pipeline needs them all of one length."""
+    groups = _groups(rows, layout, tokens)
     pieces = [[piece for row in group for piece in row.pieces] for group in groups]
     multiple = 2 * layout.context if layout.context > 1 else 1
-    longest = max(1, *(padded_length(some, multiple) for some in pieces))
-    length = round_up(longest, FP8_ALIGNMENT * layout.tensor * layout.context)
+    alignment = FP8_ALIGNMENT * layout.tensor * layout.context
+    lengths = [round_up(max(1, padded_length(some, multiple)), alignment) for some in pieces]
+    if layout.pipeline > 1:
+        lengths = [max(lengths)] * len(lengths)
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(device)
 
     batches = []
-    for group, some in zip(groups, pieces, strict=True):
+    for group, some, length in zip(groups, pieces, lengths, strict=True):
         packed = pack(some, multiple, length)
         shares = context_shares(packed.offsets, layout.context)
         mine, order = shares[context_rank], np.argsort(shares.ravel())

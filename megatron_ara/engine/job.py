@@ -90,6 +90,7 @@ class Phase:
     numerics: Numerics
     data: Json  # whatever decides its batches; it may not change once the stage has begun
     trainable: Trainable = Trainable()
+    micro_batch_tokens: int | None = None  # rows of uneven length are packed up to this
 
     def identity(self) -> Json:
         """What a resumed run must have in common with the one that began this stage."""

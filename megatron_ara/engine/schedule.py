@@ -16,14 +16,14 @@ class Schedule(NamedTuple):
     warmup_steps: int = 0
     warmed: int = 0  # of those, before this stage
     decay_steps: int = 0
-    decayed: int = 0
+    decayed: int = 0  # below zero, the decay begins that many steps into the stage
 
     def fraction(self, stage_step: int, optimizer: Optimizer) -> float:
         """The share of the peak rate at a step, counted from 0 in its stage."""
         rising = min(1.0, (self.warmed + stage_step + 1) / max(1, self.warmup_steps))
         if not self.decay_steps:
             return rising
-        left = 1 - (self.decayed + stage_step) / self.decay_steps
+        left = min(1.0, 1 - (self.decayed + stage_step) / self.decay_steps)
         left = (1 - math.cos(math.pi * left)) / 2 if optimizer.decay == "cosine" else left
         floor = optimizer.min_lr / optimizer.lr if optimizer.lr else 0.0
         return rising * (floor + (1 - floor) * left)

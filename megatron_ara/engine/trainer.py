@@ -49,7 +49,7 @@ class Trainer:
     def _run(self, rows: list[Row], training: bool) -> Tally:
         objective, layout, device = self.job.objective, self.phase.layout, self.world.device
         context_rank = parallel_state.get_context_parallel_rank()
-        batches = micro_batches(rows, layout, context_rank, device)
+        batches = micro_batches(rows, layout, context_rank, device, self.phase.micro_batch_tokens)
         sums = torch.zeros(len(objective.sources), len(objective.measures) + 1, dtype=torch.float64, device=device)
 
         def loss(batch: MicroBatch, log_probs: torch.Tensor) -> tuple[torch.Tensor, int, None]:
