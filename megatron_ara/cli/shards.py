@@ -1,6 +1,5 @@
-"""The preprocess and inspect commands."""
+"""The preprocess command."""
 
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,6 @@ from megatron_ara.cli import options
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
-    from megatron_ara.data.inspection import Inspection
     from megatron_ara.data.preprocess import Summary
 
 commands = typer.Typer()
@@ -64,39 +62,3 @@ def print_summary(summary: "Summary") -> None:
         ("read", summary.read, None),
     ]
     print_table((summary.prefix.name, "documents", "tokens"), rows)
-
-
-@commands.command()
-def inspect(
-    path: Annotated[Path, typer.Argument(help="The prefix of shards.")],
-    tokenizer: Annotated[str | None, typer.Option(metavar="MODEL", help="Check against this tokenizer.")] = None,
-    document: Annotated[list[int] | None, typer.Option(metavar="N", help="Decode this document; repeatable.")] = None,
-    blend: Annotated[bool, typer.Option("--blend", help="Print only the list for Megatron's --data-path.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Verify shards, count and decode their documents, and give their blend list."""
-    from megatron_ara.common.vocabulary import Vocabulary
-    from megatron_ara.data.inspection import inspect_shards
-
-    found = inspect_shards(path, Vocabulary.load(tokenizer) if tokenizer else None, document or [])
-    if as_json:
-        print_json(found.blend if blend else asdict(found))
-    elif blend:
-        typer.echo(shlex.join(found.blend))
-    else:
-        _print_shards(found)
-
-
-def _print_shards(found: "Inspection") -> None:
-    rows = [
-        ("documents", found.documents),
-        ("tokens", found.tokens),
-        ("parts", found.parts),
-        ("dtype", found.dtype),
-        ("tokenizer hash", (found.tokenizer_sha256 or "no manifest")[:16]),
-        ("verified", ", ".join(found.verified)),
-    ]
-    print_table(("shards", found.prefix.name), rows)
-    typer.echo(f"--data-path {shlex.join(found.blend)}")
-    for number, text in found.decoded.items():
-        typer.echo(f"\ndocument {number}:\n{text}")

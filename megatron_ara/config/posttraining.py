@@ -10,6 +10,8 @@ from megatron_ara.config.base import Count, RecipePath, Section, Size, listed
 from megatron_ara.config.sources import CorpusPaths
 from megatron_ara.config.training import Name, Optimizer, Parallel, Precision, Share, Training
 
+DEFAULT_SEQ_LEN = 4096  # or the model's context, if that is less
+
 Beta = Annotated[float, Field(ge=0, lt=1)]
 LossName = Literal["dpo", "dpo_summed", "cpo", "simpo", "arapo"]
 
@@ -92,6 +94,8 @@ class Sft(PostTraining):
     epochs: float = Field(default=3, gt=0, le=10_000)
     warmup: float = Field(default=0.03, ge=0, le=1)
     optimizer: SftOptimizer = SftOptimizer()
+    rope_theta: float | None = Field(default=None, gt=0)
+    pose: Size | None = None  # skip positions, so that rows of seq_len rehearse a context this long
 
 
 class AlignOptimizer(Optimizer):
