@@ -118,13 +118,16 @@ def _show(models: "list[ModelScores]", costs: dict[str, float], as_json: bool) -
 
 
 def print_run_scores(models: "list[ModelScores]") -> None:
-    """A row for each task and metric, a column for each model; then what must be known to read them."""
+    """For each task and metric, a row for each model in turn; then what must be known to read them."""
     rows = []
     for scores in zip(*(model.scores for model in models), strict=True):
-        name = scores[0].task + " (subset)" * any(score.subset for score in scores)
         for metric in dict.fromkeys(metric for score in scores for metric in score.metrics) or [""]:
-            rows.append((name, metric, scores[0].items, *(_figure(score, metric) for score in scores)))
-    print_table(("task", "metric", "items", *(Path(m.name).name if len(models) == 1 else m.name for m in models)), rows)
+            for model, score in zip(models, scores, strict=True):
+                stage = [model.name] * (len(models) > 1)
+                rows.append(
+                    (score.task + " (subset)" * score.subset, metric, *stage, score.items, _figure(score, metric))
+                )
+    print_table(("task", "metric", *["model"] * (len(models) > 1), "items", "score"), rows)
     remarks = [f"{score.task}: {remark}" for model in models for score in model.scores for remark in score.notes]
     remarks += [f"{model.name} was prompted through its chat template" for model in models if model.chat_template]
     remarks += [

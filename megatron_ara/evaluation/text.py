@@ -1,7 +1,7 @@
 """Bits per byte: the cost of a text to a model, comparable between vocabularies."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,10 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import progress
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.evaluation.network import Network
+from megatron_ara.tokenizer.fertility import in_batches
 
 WINDOW = 2048  # tokens of context; a longer document is scored window by window
+_BATCH_CHARACTERS = 1 << 16
 
 
 def bits_per_byte(
@@ -26,7 +28,7 @@ def bits_per_byte(
     for name, documents in texts.items():
         nats, size = 0.0, 0
         with progress(f"Scoring {name}", None) as advance:
-            for group in _groups(documents):
+            for group in in_batches(documents, _BATCH_CHARACTERS):
                 encodings = vocabulary.tokenizer.encode_batch_fast(group, add_special_tokens=False)
                 whole = [np.array([start, *encoding.ids]) for encoding in encodings]
                 # Each window starts with the last token of the one before.
@@ -39,15 +41,3 @@ def bits_per_byte(
             raise UserError(f"{name} holds no text to score")
         scores[name] = nats / math.log(2) / size
     return scores
-
-
-def _groups(documents: Iterable[str], characters: int = 1 << 16) -> Iterator[list[str]]:
-    group: list[str] = []
-    held = 0
-    for text in documents:
-        group.append(text)
-        held += len(text)
-        if held >= characters:
-            yield group
-            group, held = [], 0
-    yield group

@@ -1,0 +1,40 @@
+import json
+
+from megatron_ara.evaluation.local import LocalModel
+from megatron_ara.evaluation.requests import Likelihood
+from tests.evaluation.models import write_rows
+from tests.tiny import english_documents, write_recipe
+
+
+def test_a_run_scores_its_base_and_each_stage_and_flags_what_english_lost(tmp_path, cli):
+    quiz = {
+        "kind": "multiple_choice",
+        "path": "quiz.jsonl",
+        "score": "text",
+        "answer_is": "text",
+        "prompt": "{question}",
+    }
+    recipe = write_recipe(tmp_path, eval={"held_out_bytes": 300, "custom": {"quiz": quiz}, "limit": 50})
+    status, _, error = cli("run", recipe)
+    assert status == 2 and "quiz.jsonl" in error and not (tmp_path / "out/pretrain").exists()
+
+    # The right answers are the base's own, so training can only lose them.
+    base, choices, rows = LocalModel(tmp_path / "base"), ["the", "and", "old", "she"], []
+    for text in english_documents(60):
+        answers = base.answer([Likelihood(text, f" {choice}") for choice in choices])
+        rows.append({"question": text, "choices": choices, "answer": choices[answers.index(max(answers))]})
+    write_rows(tmp_path / "quiz.jsonl", rows)
+    status, printed, _ = cli("run", recipe, "pretrain.optimizer.lr=0.1")
+    assert status == 0 and "quiz (subset)" in printed and "English fell: pretrain/b lost" in printed
+
+    models = json.loads((tmp_path / "out/eval/scores.json").read_text())["models"]
+    assert [(model["name"], model["tokens"]) for model in models] == [
+        ("base", 0),
+        ("pretrain/a", 696),
+        ("pretrain/b", 1464),
+    ]
+    first, _, last = (model["scores"][0]["metrics"]["acc_norm"]["value"] for model in models)
+    assert first == 100 and [loss["loss"] for loss in models[-1]["english_losses"]] == [first - last]
+    assert json.loads(cli("eval", tmp_path / "out", "--json")[1])["models"] == models
+    final = cli("eval", tmp_path / "out/hf", "--recipe", recipe, "--out", tmp_path / "final", "--json")[1]
+    assert json.loads(final)["models"][0]["scores"] == models[-1]["scores"]
