@@ -1,0 +1,97 @@
+"""A conversation with a model, from a terminal or a pipe."""
+
+import importlib
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import note
+from megatron_ara.data.conversations import BadRowError, Message
+from megatron_ara.pipeline.generation import ChatModel
+
+NEW = "/new"
+
+
+class Conversation:
+    def __init__(self, model: ChatModel, system: str | None = None) -> None:
+        self.model = model
+        self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []
+
+    def answer(self, text: str) -> None:
+        """Write the answer to standard output as it comes. What Ctrl-C cuts short is forgotten."""
+        turns, prompt = self._fitted([*self.turns, {"role": "user", "content": text}])
+        pieces = []
+
+        def show(piece: str) -> None:
+            pieces.append(piece)
+            print(piece, end="", flush=True)
+
+        try:
+            ended = self.model.stream(self.model.request(prompt), show)
+        finally:
+            print(flush=True)
+        if not ended:
+            note("The answer was cut at --max-tokens or at the end of the model's window")
+        self.turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _fitted(self, turns: list[Message]) -> tuple[list[Message], str]:
+        """The oldest exchanges go until there is room to answer. The system message stays."""
+        window = self.model.network.window
+        room = min(self.model.settings.max_tokens, window // 4)
+        for start in range(0, len(turns), 2):
+            try:
+                prompt = self.model.prompt([*self.opening, *turns[start:]])
+            except BadRowError as error:
+                raise UserError(f"{self.model.name}: {error}") from error
+            if (length := len(self.model.encode([prompt])[0])) + room <= window:
+                break
+        if length >= window:
+            raise UserError(f"the message takes {length:,} tokens and {self.model.name} reads {window:,}: shorten it")
+        if start:
+            note(f"Forgot the oldest {start} messages, to fit the model's window of {window:,} tokens")
+        return turns[start:], prompt
+
+
+def talk(model: ChatModel, system: str | None = None, whole: bool = False) -> None:
+    """Each line of standard input is a message or, with `whole`, all of it is one."""
+    if not model.has_template:
+        note(f"{model.name} has no chat template, so it is shown the plain one. Before SFT it will not end its turns")
+    conversation = Conversation(model, system)
+    typing = sys.stdin.isatty() and not whole
+    for text in filter(None, map(str.strip, _typed() if typing else _piped(whole))):
+        if text == NEW:
+            conversation.turns = []
+        elif typing:
+            _answer_and_go_on(conversation, text)
+        else:
+            conversation.answer(text)
+
+
+def _answer_and_go_on(conversation: Conversation, text: str) -> None:
+    conversation.model.network  # noqa: B018  # a model that does not load ends the command
+    try:
+        conversation.answer(text)
+    except KeyboardInterrupt:
+        note("Stopped")
+    except UserError as error:
+        note(f"error: {error}")
+
+
+def _typed() -> Iterator[str]:
+    importlib.import_module("readline")  # gives input() editing by character rather than by byte, and history
+    note(f"{NEW} starts afresh, Ctrl-C stops an answer, Ctrl-D ends")
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _piped(whole: bool) -> Iterator[str]:
+    lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig")
+    try:
+        yield from [lines.read()] if whole else lines
+    except UnicodeDecodeError as error:
+        raise UserError("the input is not UTF-8: convert it, as with iconv -f windows-1256 -t utf-8") from error
