@@ -1,14 +1,19 @@
 """The run and export commands."""
 
 import os
-from dataclasses import asdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from megatron_ara.cli.evaluation import print_run_scores
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
 from megatron_ara.common.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_ara.config.recipe import Recipe
 
 STOPPED = 3  # exit status: saved and left before the end
 
@@ -24,7 +29,7 @@ def run(
         typer.Option(
             metavar="STEP",
             help="clean, extend-tokenizer, preprocess, init-embeddings, prepare (those four),"
-            " pretrain, export, eval or report.",
+            " pretrain, sft, align, export, eval or report.",
         ),
     ] = None,
     as_json: JsonFlag = False,
@@ -32,8 +37,12 @@ def run(
     """Run every step of a recipe. The same command again goes on where it stopped."""
     from megatron_ara.config.load import load_recipe
 
+    run_recipe(partial(load_recipe, recipe, overrides or ()), only, as_json)
+
+
+def run_recipe(load: "Callable[[], Recipe]", only: str | None, as_json: bool) -> None:
     try:
-        loaded = load_recipe(recipe, overrides or ())  # before torch, so that a slip of the pen is told at once
+        recipe = load()  # before torch, so that a slip of the pen is told at once
     except UserError:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             raise
@@ -44,16 +53,30 @@ def run(
 
     from megatron_ara.pipeline import run as pipeline
 
-    outcome = pipeline.run(loaded, only)
+    outcome = pipeline.run(recipe, only)
     if as_json and os.environ.get("RANK", "0") == "0":
-        print_json(asdict(outcome))
+        print_json(vars(outcome) | {"scores": [model.to_json() for model in outcome.scores]})
     elif outcome.model:
         if outcome.comparison:
             _print_comparison(outcome.comparison["languages"])
+        for section, sources in outcome.held_out.items():
+            _print_held_out(section, sources)
+        if outcome.scores:
+            print_run_scores(outcome.scores)
         typer.echo(f"The model is in {outcome.model}")
     # torchrun with restarts takes any other status for a fault, and would train on.
     if not outcome.finished and not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise typer.Exit(STOPPED)
+
+
+def _print_held_out(section: str, sources: dict[str, Any]) -> None:
+    rows = [
+        (source, measure.replace("_", " "), values.get("before"), values.get("after"))
+        for source, measures in sources.items()
+        for measure, values in measures.items()
+    ]
+    if rows:
+        print_table((section, "", "before", "after"), rows, "On held-out rows")
 
 
 def _print_comparison(languages: dict[str, Any]) -> None:

@@ -52,6 +52,11 @@ class Recipe(Section):
         """The sections after pretraining that it has, in order."""
         return {name: section for name, section in (("sft", self.sft), ("align", self.align)) if section}
 
+    @property
+    def sections(self) -> list[str]:
+        """Those that train, in order."""
+        return ["pretrain"] * bool(self.pretrain) + list(self.post_training)
+
     @model_validator(mode="before")
     @classmethod
     def _tokenizer_implies_embeddings(cls, given: Any) -> Any:

@@ -114,6 +114,7 @@ class Job:
     settings: Training
     logging: Logging = field(default_factory=Logging)
     branch_from: Path | None = None  # a checkpoint whose weights, optimizer and place in the data are taken over
+    description: Path | None = None  # the config and tokenizer that checkpoints carry, if not the model's
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.data.stream import Stream
+from megatron_ara.engine.journal import EVENTS, read_lines
 from megatron_ara.evaluation.text import bits_per_byte
 from megatron_ara.tokenizer.fertility import tokens_per_word
 
@@ -69,6 +70,18 @@ def compare(models: Mapping[str, Path], texts: Mapping[str, list[str]]) -> dict[
             row["continuation"][when] = _continuation(network, vocabulary, row["prompt"])
         del network
     return {"format": FORMAT, "tokenizer_sha256": Vocabulary(models["after"]).sha256, "languages": languages}
+
+
+def held_out_change(section: Path) -> dict[str, dict[str, dict[str, float]]]:
+    """A training section's measures on its held-out rows at its start and at its end, by source and measure."""
+    events = [event for event in read_lines(section / EVENTS) if event["event"] == "held_out"]
+    starts = [event for event in events if event["step"] == 0]
+    change: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
+    for when, event in (("before", starts[-1]), ("after", events[-1])) if starts else ():
+        for key in filter(lambda key: key.startswith("held_out_"), event):
+            for source, value in event[key].items():
+                change[source][key.removeprefix("held_out_")][when] = value
+    return {source: dict(measures) for source, measures in change.items()}
 
 
 def _continuation(network: Any, vocabulary: Vocabulary, prompt: str) -> str:

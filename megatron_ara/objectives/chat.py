@@ -1,0 +1,35 @@
+"""What the objectives over conversations share: batches of whole rows, which the engine packs."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+
+from megatron_ara.data.chat_mixture import ChatMixture, Picks
+from megatron_ara.data.packing import Row
+from megatron_ara.engine.job import Draw, Json
+
+
+@dataclass(frozen=True)
+class ChatObjective(ABC):
+    mixture: ChatMixture
+
+    @property
+    def sources(self) -> list[str]:
+        return sorted(self.mixture.shards)
+
+    def draw(self, stage: int, position: Json, share: slice) -> Draw:
+        taken = Counter[str](position.get("taken", {}))
+        picks = self.mixture.batch(taken)
+        return Draw(
+            rows=self.read(picks, share, taken.total()),
+            position={"taken": dict(taken + Counter({name: len(rows) for name, rows in picks.items()}))},
+            tokens={name: int(lengths.sum()) for name, lengths in self.mixture.lengths(picks).items()},
+            documents={name: sorted(rows.tolist()) for name, rows in picks.items()},
+        )
+
+    def held_out(self, share: slice) -> list[Row]:
+        return self.read(self.mixture.held_out, share, None)
+
+    @abstractmethod
+    def read(self, picks: Picks, share: slice, taken: int | None) -> list[Row]:
+        """This rank's part of the batch that follows `taken` rows or, with None, of the held-out ones."""

@@ -1,0 +1,32 @@
+"""Supervised fine-tuning: predict the assistant's turns."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from megatron_ara.common.files import digest
+from megatron_ara.data.chat_mixture import Picks
+from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.pose import skip_positions
+from megatron_ara.objectives.chat import ChatObjective
+
+
+@dataclass(frozen=True)
+class Supervised(ChatObjective):
+    pose: int | None = None
+    measures: ClassVar = ("loss",)
+
+    def read(self, picks: Picks, share: slice, taken: int | None) -> list[Row]:
+        rows = []
+        for name, number in self.mixture.share_of(picks, share):
+            shards = self.mixture.shards[name]
+            row = Row(name, shards.pieces(number))
+            if self.pose and taken is not None:
+                seed = int(digest([self.mixture.seed, name, number, taken]), 16)
+                row = skip_positions(row, shards.manifest.seq_len, self.pose, seed)
+            rows.append(row)
+        return rows
+
+    def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
+        return -log_probs.sum()[None], int((row.pieces[0].labels != IGNORED).sum())

@@ -1,0 +1,183 @@
+"""From the recipe's `sft` or `align` section to a job for the engine."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import digest, publish_folder, read_json, write_bytes, write_json
+from megatron_ara.common.progress import note
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.base import listed
+from megatron_ara.config.posttraining import DEFAULT_SEQ_LEN, Align, PostTraining, RowSource, Sft
+from megatron_ara.config.recipe import Recipe
+from megatron_ara.corpus.paths import find_files
+from megatron_ara.data.chat_mixture import ChatMixture
+from megatron_ara.data.chat_preprocess import Tokenizing, preprocess_rows, try_rows
+from megatron_ara.data.chat_shards import BAD, FORMAT
+from megatron_ara.data.chat_template import TEMPLATE_FILE, ChatTemplate, own_template, template_source
+from megatron_ara.engine.architecture import Architecture, read_architecture
+from megatron_ara.engine.checkpoint import copy_description
+from megatron_ara.engine.job import Objective, Phase, Trainable
+from megatron_ara.engine.layout import Numerics, check_layout, choose_numerics
+from megatron_ara.engine.schedule import Schedule
+from megatron_ara.engine.world import World
+from megatron_ara.objectives.preference import Preference
+from megatron_ara.objectives.sft import Supervised
+from megatron_ara.pipeline.ledger import Ledger
+
+FEW_STEPS = 10
+
+
+class SectionRows(NamedTuple):
+    template: str
+    folders: dict[str, Path]  # of each source's chat shards
+
+
+@dataclass(frozen=True)
+class ChatSection:
+    """A recipe's `sft` or `align`."""
+
+    recipe: Recipe
+    name: str
+
+    @property
+    def settings(self) -> PostTraining:
+        return self.recipe.post_training[self.name]
+
+    def _tokenizing(self, vocabulary: Vocabulary, base: Architecture) -> Tokenizing:
+        """`align` keeps the template that `sft` taught."""
+        choice = self.settings.chat_template or next(iter(self.recipe.post_training.values())).chat_template
+        seq_len = self.settings.seq_len or min(DEFAULT_SEQ_LEN, base.context)
+        return Tokenizing(vocabulary.folder, template_source(vocabulary, choice), seq_len, self.name == "align")
+
+    def check(self, vocabulary: Vocabulary, base: Architecture, world: World | None) -> None:
+        """What can be refused before long work. With no `world`, other machines will train."""
+        settings, layout = self.settings, self.recipe.parallel.under(self.settings.parallel)
+        try:
+            how = self._tokenizing(vocabulary, base)
+            if isinstance(settings, Sft) and settings.pose and settings.pose < how.seq_len:
+                raise UserError(f"pose is the context to reach, so it cannot be below seq_len, {how.seq_len}")
+            check_layout(layout, base, world.size if world else layout.model_ranks)
+            if world:
+                self._numerics(base, world)
+            try_rows(settings.data, how)
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from error
+
+    def rows(self, vocabulary: Vocabulary, base: Path, ledger: Ledger, begun: bool) -> SectionRows:
+        how = self._tokenizing(vocabulary, read_architecture(base, vocabulary.size))
+        inputs = {"format": FORMAT, "tokenizer": vocabulary.sha256[:16], "seq_len": how.seq_len}
+        inputs["template"] = digest(how.template)[:16]
+        folders = {}
+        for source in self.settings.data:
+            reading = source.model_dump(mode="json", include={"columns", "encoding"}, exclude_defaults=True)
+            own = inputs | reading | {"files": ledger.content_hash(find_files(source.path))}
+            step = f"rows/{self.name}/{source.name}"
+            folders[str(source.name)] = ledger.make(step, own, partial(_tokenize, source, how), begun)
+        return SectionRows(how.template, folders)
+
+    def phase(self, mixture: ChatMixture, model: Architecture, untrained: Iterable[int], world: World) -> Phase:
+        settings, layout, steps = self.settings, self.recipe.parallel.under(self.settings.parallel), mixture.steps
+        seq_len = max(shards.manifest.seq_len for shards in mixture.shards.values())
+        data = {
+            "seed": self.recipe.seed,
+            "seq_len": seq_len,
+            "batch_size": mixture.batch_size,
+            "rows": mixture.rows,
+            "held_out": mixture.held_out_share,
+            "weights": mixture.weights,
+            "shards": {name: shards.fingerprint for name, shards in mixture.shards.items()},
+        }
+        context = seq_len
+        if isinstance(settings, Sft):
+            data["pose"], context = settings.pose, settings.pose or seq_len
+            model = model.with_rope_theta(settings.rope_theta)
+        elif isinstance(settings, Align):
+            data["loss"] = settings.formula._asdict()
+        warmup = settings.optimizer.warmup_steps
+        warmup = round(settings.warmup * steps) if warmup is None else warmup
+        return Phase(
+            self.name,
+            steps,
+            Schedule(warmup, 0, max(1, steps - warmup), -warmup),
+            replace(model, context=max(model.context, context)),
+            layout,
+            self._numerics(model, world),
+            data,
+            Trainable.of(settings.lora, untrained),
+            micro_batch_tokens=seq_len * layout.micro_batch,
+        )
+
+    def objective(self, mixture: ChatMixture) -> Objective:
+        """DPO's still needs its reference."""
+        if isinstance(self.settings, Align):
+            return Preference(mixture, self.settings.formula)
+        return Supervised(mixture, self.settings.pose if isinstance(self.settings, Sft) else None)
+
+    def _numerics(self, model: Architecture, world: World) -> Numerics:
+        """Preference losses are small differences of sums, which FP8 blurs: `align` must ask for it itself."""
+        settings, layout = self.settings, self.recipe.parallel.under(self.settings.parallel)
+        choose = partial(choose_numerics, model=model, layout=layout, device=world.device, lora=settings.lora)
+        asked = settings.precision or self.recipe.precision
+        if self.name == "align" and settings.precision != "fp8" and "fp8" in (asked, choose("auto").precision):
+            asked = "fp32" if asked == "fp32" else "bf16"
+        return choose(asked)
+
+    def remarks(self, mixture: ChatMixture) -> Iterator[str]:
+        """What the user should know before training starts."""
+        settings = self.settings
+        for name, rows in mixture.train.items():
+            if settings.data[0].weight:
+                times = mixture.weights[name] * mixture.rows / len(rows)
+                yield f"{name}: its {len(rows):,} rows are read {times:,.2f} times"
+            if not len(mixture.held_out[name]):
+                yield f"{name} has no held-out row, so no held-out loss; raise {self.name}.held_out to get one"
+        if settings.optimizer.lr == type(settings.optimizer)().lr and (settings.lora or mixture.steps < FEW_STEPS):
+            case = "LoRA" if settings.lora else f"{mixture.steps} step(s)"
+            yield (
+                f"{self.name}: the default rate, {settings.optimizer.lr:g}, is for thousands of steps over all weights."
+                f" With {case} the model will hardly change: raise {self.name}.optimizer.lr"
+            )
+
+
+def _tokenize(source: RowSource, how: Tokenizing, out: Path) -> None:
+    made = preprocess_rows(source, how, out)
+    counts = f"{source.name}: {made.kept:,} rows ({', '.join(made.columns)}), {made.tokens:,} tokens"
+    note("; ".join(filter(None, [counts, made.losses()])) + f" in {out / BAD}" * bool(made.bad))
+
+
+def describe_chat_model(model: Path, source: str, out: Path) -> None:
+    """The model's config and tokenizer, with the template and with its end of turn as a stop id."""
+    vocabulary = Vocabulary(model)
+    stops = [ChatTemplate(vocabulary, source).end_of_turn_id, *_stop_ids(vocabulary)]
+    generation = {key: value for key, value in _generation(model).items() if key != "_from_model_config"}
+    with publish_folder(out) as folder:
+        copy_description(vocabulary, folder)
+        settings = read_json(folder / "tokenizer_config.json")
+        settings.pop("chat_template", None)
+        write_json(folder / "tokenizer_config.json", settings)
+        write_bytes(folder / TEMPLATE_FILE, source.encode())
+        write_json(folder / "generation_config.json", generation | {"eos_token_id": list(dict.fromkeys(stops))})
+
+
+def unlearnt_chat_ids(model: Path, source: str) -> list[int]:
+    """A model that has this template and stops at its end of turn has learnt its tokens; a base only lists them."""
+    vocabulary = Vocabulary(model)
+    template = ChatTemplate(vocabulary, source)
+    if source == own_template(vocabulary) and template.end_of_turn_id in _stop_ids(vocabulary):
+        return []
+    return sorted(template.written - {vocabulary.bos, vocabulary.eos})
+
+
+def _generation(model: Path) -> dict[str, object]:
+    file = model / "generation_config.json"
+    return read_json(file) if file.is_file() else {}
+
+
+def _stop_ids(vocabulary: Vocabulary) -> list[int]:
+    written = _generation(vocabulary.folder).get("eos_token_id")
+    written = read_json(vocabulary.folder / "config.json").get("eos_token_id") if written is None else written
+    return [number for number in (*listed(written), vocabulary.eos) if number is not None]
