@@ -80,7 +80,13 @@ def measure(folder: Path, point: float, steps: int) -> tuple[object, ...]:
         draw = objective.draw(0, draw.position, slice(RANKS - 1, None, RANKS))
         tokens, files = tokens + sum(row.tokens for row in draw.rows), max(files, psutil.Process().num_fds())
     rates = round(tokens / (time.perf_counter() - first)), round(tokens / (time.process_time() - cpu))
-    return f"{point:.0%}", first - started, *rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, files
+    return (
+        f"{point:.0%}",
+        first - started,
+        *rates,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        files,
+    )
 
 
 def main() -> None:

@@ -1,9 +1,14 @@
 """The metrics as they come, in TensorBoard and in Weights & Biases."""
 
 import math
+import time
 import uuid
-from pathlib import Path
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Protocol
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_ara.common.errors import import_extra
 from megatron_ara.common.files import write_bytes
@@ -26,24 +31,21 @@ def scalars(line: Json) -> dict[str, float]:
 
 
 class TensorBoard:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / "tensorboard"
-        self._writer: Any = None
+    """One record a step. SummaryWriter's thread would open the file for each number, and die on a full disk."""
+
+    def __init__(self, append: Callable[[bytes], None]) -> None:
+        self._records = RecordWriter(SimpleNamespace(write=append))
+        self._write(file_version="brain.Event:2")
 
     def rewind(self, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.close()
-        self._writer = SummaryWriter(str(self._folder), purge_step=step + 1, max_queue=1000, flush_secs=30)
+        self._write(step=step + 1, session_log={"status": "START"})
 
     def show(self, line: Json) -> None:
-        for name, value in scalars(line).items():
-            if name != "step":
-                self._writer.add_scalar(name, value, line["step"])
+        values = [{"tag": name, "simple_value": value} for name, value in scalars(line).items() if name != "step"]
+        self._write(step=line["step"], summary={"value": values})
 
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+    def _write(self, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class WeightsAndBiases:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import orjson
@@ -64,12 +65,7 @@ class Journal:
         self._append(EVENTS, _event("fault", self.last_step, message))
 
     def _append(self, name: str, line: Json) -> None:
-        try:
-            with (self.folder / name).open("ab") as file:
-                file.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
-        except OSError as error:
-            error.filename = str(self.folder / name)  # a failed write does not name its file
-            raise
+        _append(self.folder / name, orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
 
 
 @contextmanager
@@ -78,10 +74,21 @@ def open_journal(job: Job, world: World) -> Iterator[Journal]:
     journal = Journal(job.out, writes=world.rank == 0)
     with ExitStack() as opened:
         if journal.writes and job.logging.tensorboard:
-            journal.dashboards.append(opened.enter_context(closing(TensorBoard(job.out))))
+            records = job.out / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+            journal.dashboards.append(TensorBoard(partial(_append, records)))
         if journal.writes and job.logging.wandb:
             journal.dashboards.append(opened.enter_context(closing(WeightsAndBiases(job, job.logging.wandb))))
         yield journal
+
+
+def _append(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        error.filename = str(path)  # a failed write does not name its file
+        raise
 
 
 def _event(kind: str, step: int, message: str) -> Json:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from megatron_ara.common.errors import UserError
@@ -34,9 +35,10 @@ from megatron_ara.engine.world import PATIENT, World
 class CheckpointStore:
     def __init__(self, job: Job, world: World, background: World, thread: ThreadPoolExecutor) -> None:
         self.job, self.world, self._background, self._thread = job, world, background, thread
-        self._vocabulary = Vocabulary.load(job.model)
+        self._vocabulary = Vocabulary.load(job.description or job.model)
         self._saving: Future[Checkpoint] | None = None
         self._latest: Checkpoint | None = None
+        self._buffers: list[torch.Tensor] = []
         self.damaged: list[str] = []
 
     def resume(self) -> Progress:
@@ -81,7 +83,7 @@ class CheckpointStore:
         """Returns once this rank's state is copied to the host; the rest happens in the background."""
         self.latest()
         job, folder = self.job, self.job.out / "checkpoints" / f"step-{progress.step:09d}"
-        boxes = [box._replace(data=box.data.to("cpu", copy=True)) for box in optimizer.boxes(copies=False)]
+        boxes = self._on_host(list(optimizer.boxes(copies=False)))
         checkpoint = Checkpoint(
             folder=folder,
             tokenizer_sha256=self._vocabulary.sha256,
@@ -98,13 +100,19 @@ class CheckpointStore:
         )
         self._saving = self._thread.submit(self._write, checkpoint, boxes)
 
+    def _on_host(self, boxes: list[Box]) -> list[Box]:
+        """Into the buffers of the save before, if they fit: new memory costs several times as much as the copy."""
+        if [buffer.shape for buffer in self._buffers] != [box.data.shape for box in boxes]:
+            self._buffers.clear()
+            self._buffers += [torch.empty_like(box.data, device="cpu") for box in boxes]
+        return [box._replace(data=buffer.copy_(box.data)) for box, buffer in zip(boxes, self._buffers, strict=True)]
+
     def _write(self, checkpoint: Checkpoint, boxes: list[Box]) -> Checkpoint:
         world, draft = self._background, partial_path(checkpoint.folder)
         try:
             world.together(partial(_require_finite, boxes))
             world.once(partial(copy_description, self._vocabulary, draft / MODEL_FILES))
             world.together(partial(write_tensors, draft, boxes, world.control))
-            boxes.clear()
             names = world.once(partial(_whole_files, draft))
             hashes = world.together(lambda: {name: file_hash(draft / name) for name in names[world.rank :: world.size]})
             checkpoint = replace(
@@ -189,7 +197,7 @@ def _sync(path: Path) -> None:
 
 def _require_finite(boxes: list[Box]) -> None:
     for box in boxes:
-        if not box.data.isfinite().all():
+        if not torch.stack(box.data.aminmax()).isfinite().all():  # with no copy; a NaN shows in both
             raise UserError(f"{box.key} is not finite; lower the learning rate")
 
 

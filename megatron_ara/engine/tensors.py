@@ -2,8 +2,10 @@
 
 import io
 import pickle
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -47,7 +49,9 @@ def write_tensors(
     writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
     planner = _Writing(boxes, content, empty_objects)
     try:
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
+        # It warns whenever one process saves. The filters are not touched from a saving thread, which has a group.
+        with warnings.catch_warnings(action="ignore") if group is None else nullcontext():
+            dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:  # raised on every rank, and not an Exception
         rank, (cause, _) = min(error.failures.items())
         if isinstance(cause, UserError):

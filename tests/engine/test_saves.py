@@ -169,9 +169,10 @@ def test_a_full_disk_on_one_rank_ends_all_and_prunes_nothing(recipe, out, tmp_pa
     assert contents(out / "pretrain" / "checkpoints") == before
 
 
-def test_weights_that_are_not_finite_are_never_saved(recipe, out, monkeypatch):
+@pytest.mark.parametrize("value", ["nan", "-inf"])
+def test_weights_that_are_not_finite_are_never_saved(recipe, out, monkeypatch, value):
     def spoil(_, optimizer, *__):
-        optimizer.shares[-1].master.data[0] = float("inf")
+        optimizer.shares[-1].master.data[0] = float(value)
 
     before_call(store.CheckpointStore, "save", 1, spoil, monkeypatch.setattr)
     with pytest.raises(UserError, match="is not finite"):

@@ -1,0 +1,102 @@
+"""The peak memory of `megatron-ara export` at Falcon-Arabic 7B's shape. Needs 46 GB of disk.
+
+    python benchmarks/export_memory.py SCRATCH_FOLDER
+
+The checkpoint is a tiny run's, with its tensors replaced by FP32 master weights of the large shape. Each is stored
+whole, as one rank would write it, which is the worst case. Adam's moments are left out: export only hashes them.
+"""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import sys
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from tokenizers import Tokenizer, models
+
+from megatron_ara.cli.output import print_table
+from megatron_ara.common.files import file_hash, require_vacant, write_json
+
+VOCABULARY = 163_840
+CONFIG = {"model_type": "llama", "vocab_size": VOCABULARY, "tie_word_embeddings": False, "num_key_value_heads": 4}
+TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+LARGE = {"hidden_size": 3072, "intermediate_size": 23040, "num_attention_heads": 12, "head_dim": 256}
+
+
+def write_checkpoint(folder: Path, layers: int) -> None:
+    import torch
+
+    from megatron_ara.config.recipe import Recipe
+    from megatron_ara.engine.architecture import read_architecture
+    from megatron_ara.engine.checkpoint import MODEL_FILES, Checkpoint
+    from megatron_ara.engine.conversion import every_tensor
+    from megatron_ara.engine.slots import Box
+    from megatron_ara.engine.tensors import write_tensors
+    from megatron_ara.pipeline.folder import find_checkpoint
+    from megatron_ara.pipeline.run import run
+
+    write_json(folder / "base" / "config.json", CONFIG | TINY)
+    write_json(folder / "base" / "tokenizer_config.json", {"eos_token": "w0"})
+    words = models.WordLevel({f"w{word}": word for word in range(VOCABULARY)}, "w1")
+    Tokenizer(words).save(str(folder / "base" / "tokenizer.json"))
+    (folder / "text.txt").write_text("w2\nw3\n")
+    recipe = {"out": folder / "run", "base_model": str(folder / "base"), "random_weights": True, "held_out": 0}
+    recipe |= {"sources": {"en": {"path": str(folder / "text.txt")}}, "pretrain": {"stages": [{"seq_len": 2}]}}
+    run(Recipe.model_validate(recipe), "pretrain")
+
+    saved = Checkpoint.open(find_checkpoint(folder / "run"))
+    write_json(saved.folder / MODEL_FILES / "config.json", CONFIG | LARGE | {"num_hidden_layers": layers})
+    model, boxes = read_architecture(saved.folder / MODEL_FILES, VOCABULARY), []
+    for fused, layer in every_tensor(model):
+        stack = () if layer is None else (layer,)
+        outline = torch.empty((1,) * len(stack) + fused.shape, device="meta")
+        boxes.append(Box(fused.key, (layers,) * len(stack) + fused.shape, stack + (0,) * len(fused.shape), outline))
+    (saved.folder / ".metadata").unlink()
+    filled = cache(lambda shape: torch.full(shape, 0.5))
+    write_tensors(saved.folder, boxes, None, lambda box: filled(box.data.shape))
+    files = {name: file_hash(saved.folder / name) for name in saved.files}
+    replace(saved, architecture=model, dtype="bfloat16", files=files).write_manifest(saved.folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=lambda name: Path(name).resolve())
+    parser.add_argument("--layers", type=int, default=28)
+    arguments = parser.parse_args()
+    folder, rows = arguments.folder, []
+    require_vacant(folder)
+    try:
+        # In a process of its own: a child's peak starts from its parent's size.
+        writer = multiprocessing.Process(target=write_checkpoint, args=(folder, arguments.layers))
+        writer.start()
+        writer.join()
+        for kind in ("hf", "megatron"):
+            command = [
+                "-m",
+                "megatron_ara",
+                "export",
+                str(folder / "run"),
+                "--out",
+                str(folder / kind),
+                "--format",
+                kind,
+            ]
+            started = time.perf_counter()
+            _, status, used = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *command], os.environ), 0)
+            if status:
+                sys.exit(f"export ended with status {os.waitstatus_to_exitcode(status)}")
+            size = sum(file.stat().st_size for file in (folder / kind).iterdir())
+            seconds = time.perf_counter() - started, used.ru_utime + used.ru_stime
+            rows.append((kind, size / 1e9, used.ru_maxrss * 1024 / 1e9, *map(round, seconds)))
+            shutil.rmtree(folder / kind)
+    finally:
+        shutil.rmtree(folder)
+    print_table(("format", "written GB", "peak GB", "seconds", "CPU seconds"), rows)
+
+
+if __name__ == "__main__":
+    main()
