@@ -59,7 +59,7 @@ def measure(tool: str, corpus: Path, tokenizer: Path, out: Path, workers: int = 
         if not status:
             return Cost(used.ru_utime + used.ru_stime, time.perf_counter() - start, used.ru_maxrss // 1000)
         log.seek(0)
-        print(f"{tool} on {tokenizer}: {log.read().strip().splitlines()[-1][:200]}", file=sys.stderr)
+        print(f"{tool} on {tokenizer}: {log.read()[-600:]}", file=sys.stderr)
         return None
 
 

@@ -8,6 +8,8 @@ namespace {
 
 constexpr uint8_t kEdge = 0xFF;  // never in UTF-8, so it can stand for what lies beyond a word
 
+bool is_arabic(char32_t character) { return character >> 8 == 0x06; }
+
 char32_t first_character(std::string_view text) {
   const char* at = text.data();
   return next_character(at);
@@ -55,13 +57,21 @@ void Bpe::read_merges(const BpeModel& model) {
       first_use[id] = std::min(first_use[id], rank);
     }
     if (left.empty() || right.substr(0, space.size()) != space) continue;
-    char32_t last = last_character(left);
-    joins_space_.insert(last);
-    bool is_ascii = last < 0x80 || (byte_level_ && last >= 256 && last <= byte_character(0x7F));
-    if (!is_ascii && last != unit(space_)) phrase_rank_ = std::min(phrase_rank_, rank);
+    joins_space_.insert(last_character(left));
+    if (may_end_in_arabic(left)) phrase_rank_ = std::min(phrase_rank_, rank);
   }
   merges_.pairs = Pairs(entries);
   if (byte_level_) find_letters(model, first_use);
+}
+
+bool Bpe::may_end_in_arabic(std::string_view token) const {
+  char32_t last = last_character(token);
+  if (!byte_level_) return is_arabic(last);
+  token.remove_suffix(utf8(last).size());
+  if (!token.empty()) return last_character(token) >> 2 == 0xD8 >> 2;
+  for (int byte = 0x80; byte < 0xC0; ++byte)
+    if (last == byte_character(byte)) return true;
+  return false;
 }
 
 // Half the merges in an Arabic word only put its letters together. One can be done at the outset if no earlier merge
@@ -108,7 +118,7 @@ std::optional<uint32_t> Bpe::whole(std::string_view word) const {
 size_t Bpe::word_end(std::string_view phrase) const {
   for (size_t at = 0; (at = phrase.find(space_text_, at + 1)) != std::string_view::npos;) {
     char32_t last = last_character(phrase.substr(0, at));
-    if (last >= 0x80 && last != space_ && is_known(last)) return at;
+    if (is_arabic(last) && is_known(last) && (!byte_level_ || symbol(0xC0 | last >> 6) != kNone)) return at;
   }
   return phrase.size();
 }

@@ -39,7 +39,7 @@ class Bpe {
   // Whether a word that goes on from `last` with a space may have other ids than its two halves.
   bool may_cross(char32_t last) const { return ignore_merges_ || !is_known(last) || joins_space_.count(unit(last)); }
 
-  // The first merge that joins a word outside ASCII to the next, in a vocabulary with multi-word tokens.
+  // The first merge that joins an Arabic word to the next, in a vocabulary with multi-word tokens.
   uint32_t phrase_rank() const { return phrase_rank_; }
 
   // Where `phrase` can next be cut, as far as the merges below phrase_rank are concerned; or its size.
@@ -57,6 +57,7 @@ class Bpe {
 
   void read_symbols(const BpeModel& model);
   void read_merges(const BpeModel& model);
+  bool may_end_in_arabic(std::string_view token) const;
   void find_letters(const BpeModel& model, const std::vector<uint32_t>& first_use);
   size_t spell_bytes(std::string_view word, uint32_t* ids, uint32_t rank_limit) const;
   size_t spell_characters(std::string_view word, uint32_t* ids) const;
