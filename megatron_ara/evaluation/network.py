@@ -16,8 +16,9 @@ from megatron_ara.common.models import load_causal_model
 from megatron_ara.evaluation.tree import Ids, PrefixTree, prefix_order, shared_length
 
 # A pass takes enough tokens to keep the matrix products busy; more would only add masked-out attention.
-PASS_TOKENS = {"cpu": 192, "cuda": 2048}
+PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 GENERATED_TOGETHER = {"cpu": (32, 4096), "cuda": (128, 32768)}  # prompts, and their tokens beyond the first prompt's
+CPU_ATTENTION_ROWS = 64
 _UNBOUNDED_WINDOW = 2048
 
 
@@ -43,10 +44,8 @@ class Network:
             raise UserError(
                 f"{folder}: the tokenizer has {vocabulary_size:,} ids, the model {rows:,}: run init-embeddings"
             )
-        if self.device.type == "cpu" and self.model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            for layer in self.model.modules():
-                if type(layer) is torch.nn.Linear:
-                    layer.forward = partial(_onednn_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+        if self.device.type == "cpu":
+            _tune_for_cpu(self.model)
 
     @torch.inference_mode()
     def likelihoods(self, sequences: Sequence[Ids], scored: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -168,6 +167,32 @@ def _batches(prompts: Sequence[Ids], most_prompts: int, most_tokens: int) -> Ite
         batch.append(at)
     if batch:
         yield batch
+
+
+def _tune_for_cpu(model: Any) -> None:
+    from transformers import AttentionInterface
+
+    if model.config._attn_implementation == "sdpa":  # so it has no cap or sink that only its own attention applies
+        AttentionInterface.register("visible_keys", _attend_to_visible_keys)
+        model.set_attn_implementation("visible_keys")
+    if model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = partial(_onednn_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+
+
+def _attend_to_visible_keys(
+    _: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scaling: float | None = None, **__: Any
+) -> tuple[Tensor, None]:
+    """A few rows at a time, each time without the keys that none of them sees, which are most."""
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, scale=scaling, enable_gqa=True)
+    parts = []
+    for rows, masked in zip(queries.split(CPU_ATTENTION_ROWS, 2), mask.split(CPU_ATTENTION_ROWS, 2), strict=True):
+        seen = (masked[0, 0].amax(0) == 0).nonzero()[:, 0]
+        parts.append(
+            attend(rows, keys.index_select(2, seen), values.index_select(2, seen), masked.index_select(3, seen))
+        )
+    return torch.cat(parts, 2).transpose(1, 2), None
 
 
 def _onednn_linear(weight: Tensor, bias: Tensor | None, hidden: Tensor) -> Tensor:

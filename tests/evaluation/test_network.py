@@ -52,6 +52,7 @@ def test_a_tree_holds_each_prefix_once_and_a_node_sees_only_its_own_sequence(seq
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_and_greedy_text_equal_those_of_one_plain_pass_each(family, tmp_path, monkeypatch):
     monkeypatch.setitem(network.PASS_TOKENS, "cpu", 7)
+    monkeypatch.setattr(network, "CPU_ATTENTION_ROWS", 3)
     monkeypatch.setitem(network.GENERATED_TOGETHER, "cpu", (4, 30))
     model = LocalModel(build_model(tmp_path, family=family, **FAMILIES[family]))
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -73,7 +74,7 @@ def test_a_shared_prompt_is_computed_once_and_only_scored_positions_are_projecte
     model, seen = LocalModel(tiny), {"tokens": 0, "rows": 0}
     for name, layer in ("tokens", model.network.model.model.norm), ("rows", model.network.model.lm_head):
         layer.register_forward_hook(lambda _, __, out, name=name: seen.update({name: seen[name] + out.shape[1]}))
-    prompt = "the old market stands beside the bridge " * 60 + ":"
+    prompt = "the old market stands beside the bridge " * 70 + ":"
     model.answer([Likelihood(prompt, digit) for digit in "1234"])
     assert seen == {"tokens": len(model.encode([prompt])[0]), "rows": 1}
     assert seen["tokens"] > network.PASS_TOKENS["cpu"]
