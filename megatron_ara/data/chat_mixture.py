@@ -27,7 +27,7 @@ class ChatMixture:
     train: Picks
     held_out: Picks  # those that are scored
     held_out_share: float
-    weights: dict[str, float]
+    weights: dict[str, float]  # shares of the rows
     rows: int  # in all epochs
     batch_size: int
     seed: int
@@ -54,6 +54,10 @@ class ChatMixture:
     @property
     def steps(self) -> int:
         return math.ceil(self.rows / self.batch_size)
+
+    def token_shares(self) -> dict[str, float]:
+        tokens = {name: self.weights[name] * one.manifest.tokens / len(one) for name, one in self.shards.items()}
+        return {name: count / sum(tokens.values()) for name, count in tokens.items()}
 
     def batch(self, taken: Mapping[str, int]) -> Picks:
         """The rows after those `taken` of each source. The last batch is short; only a rollback reads past it."""

@@ -74,18 +74,19 @@ class ChatTemplate:
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         where = f"the chat template for {vocabulary.folder}"
-        self._names = {
+        names = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in vocabulary.settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         try:
             self._template = _environment().from_string(_without_generation_tags(source))
+            self._template.globals = {**self._template.globals, **names}  # jinja's chain of maps is slow to copy
             probe = self.render([*EXCHANGE, EXCHANGE[0]], None, prompt=True)
             ending = self.render(EXCHANGE, None).rpartition(EXCHANGE[1]["content"])[2].lstrip()
         except (TemplateError, BadRowError) as error:
             raise UserError(f"{where} fails ({error}): {_MEND}") from error
-        added, named = vocabulary.tokenizer.get_added_tokens_decoder(), set(self._names.values())
+        added, named = vocabulary.tokenizer.get_added_tokens_decoder(), set(names.values())
         self.written = {  # the added tokens that it may write
             number for number, token in added.items() if token.content.strip() and token.content in source + probe
         }
@@ -105,7 +106,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         try:
-            return self._template.render(self._names, messages=messages, tools=tools, add_generation_prompt=prompt)
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
             raise BadRowError(f"the chat template refuses it: {error}") from error
 

@@ -101,7 +101,7 @@ class Layout:
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         if not messages:
-            raise BadRowError(_missing("prompt", row))
+            raise BadRowError("its prompt is empty" if "prompt" in parts else _missing("prompt", row))
         return Chat(messages, _tools(parts))
 
     def chat(self, row: Any) -> Chat:
@@ -112,6 +112,8 @@ class Layout:
             answer = _turns(parts["answer"], "assistant", transcripts=False)
             return Chat(asks + answer, _tools(parts), 0 if "history" in parts else len(asks))
         if not parts.keys() & {"messages", "history"}:
+            if parts.keys() >= {"prompt", "answer"}:
+                raise BadRowError("its prompt is empty, or ends with an answer")
             pair = "; these are pairs, for align" if "chosen" in parts else ""
             raise BadRowError(_missing("messages, or prompt and answer", row) + pair)
         return Chat(_with_system(_earlier(parts), parts), _tools(parts))

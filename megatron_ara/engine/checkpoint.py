@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import differences, file_hash, read_json, write_json
 from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.training import Pretrain
 from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.job import Job, Json, Progress
 
@@ -88,10 +89,12 @@ class Checkpoint:
             then[f"stage '{stage['name']}'"] = stage
             now[f"stage '{stage['name']}'"] = job.phases[at].identity() if at < len(job.phases) else None
         if changes := differences(then, now):
+            branch = f"start a new run with `branch_from: {self.folder}`"
+            mend = branch if isinstance(job.settings, Pretrain) else f"move {job.out} away to train it anew"
             raise UserError(
                 f"the recipe changes what {job.out} has already run:\n  "
                 + "\n  ".join(changes)
-                + f"\nUndo that, choose another `out`, or start a new run with `branch_from: {self.folder}`"
+                + f"\nUndo that, choose another `out`, or {mend}"
             )
 
 

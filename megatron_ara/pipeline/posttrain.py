@@ -88,7 +88,8 @@ class ChatSection:
             "batch_size": mixture.batch_size,
             "rows": mixture.rows,
             "held_out": mixture.held_out_share,
-            "weights": mixture.weights,
+            "row_shares": mixture.weights,
+            "weights": mixture.token_shares(),
             "shards": {name: shards.fingerprint for name, shards in mixture.shards.items()},
         }
         context = seq_len

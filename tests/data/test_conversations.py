@@ -110,6 +110,7 @@ def test_a_pair_has_an_explicit_or_a_shared_prompt(row):
         ("chat", {"messages": turns([{"type": "image"}], "a")}, "other than text"),
         ("chat", {"messages": "[" * 100_000}, "cannot read the messages"),
         ("chat", {"messages": turns(*"ab" * 501)}, "over 1,000 messages"),
+        ("chat", {"prompt": " ", "answer": "a"}, "its prompt is empty"),
         ("pair", {"chosen": "a", "rejected": "b"}, "found no prompt"),
         ("pair", {"chosen": turns("q", "a"), "rejected": turns("r", "b")}, "do not answer the same prompt"),
         ("pair", {"chosen": turns("q", "a", "r", "b"), "rejected": turns("q", "a", "s", "b")}, "the same prompt"),
