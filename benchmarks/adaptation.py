@@ -34,9 +34,9 @@ LABELS = {"ours": "continue + fit (defaults)", "paper": "merge + wechsel"}
 def recipe_of(arm: str, corpus: Path, dictionary: Path, out: Path) -> Recipe:
     plain = load_recipe(RECIPE)
     changes = [f"sources.{name}.path={corpus / Path(source.path[0]).name}" for name, source in plain.sources.items()]
-    if arm == "paper":  # its rows have more to learn, so they get a higher rate
+    if arm == "paper":  # it has more to learn, so it gets higher rates
         changes += ["tokenizer.method=merge", f"embeddings={{method: wechsel, dictionary: {dictionary}}}"]
-        changes += ["pretrain.optimizer.embedding_lr=1e-3"]
+        changes += ["pretrain.optimizer.lr=3e-4", "pretrain.optimizer.embedding_lr=1e-3"]
         changes += [f"pretrain.stages.{stage.name}.tokens={2 * stage.tokens}" for stage in plain.pretrain.stages]
     return load_recipe(RECIPE, [f"out={out / arm}", *changes])
 

@@ -16,7 +16,7 @@ precision: bf16
 parallel: {micro_batch: 4}
 pretrain:
   batch_tokens: 2K
-  optimizer: {lr: 3.0e-4, warmup_steps: 4}
+  optimizer: {lr: 6.0e-5, warmup_steps: 4}
   validation: {tokens: 512}
   stages:
     - {name: start, tokens: 32768, seq_len: 128, mix: {ar_msa: 50, ar_news: 10, en: 40}}

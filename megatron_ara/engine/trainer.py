@@ -86,19 +86,23 @@ class Trainer:
 @contextmanager
 def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Iterator[Trainer]:
     """The job's model, under whatever `checkpoint` holds of it."""
-    gc.collect()  # the stage before holds its buffers in reference cycles
     with parallel_groups(phase.layout), torch.enable_grad():
-        chunks = _build_chunks(phase, world.device)
-        slots = [slot for chunk in chunks for slot in chunk.module.slots()]
-        optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.trainable.rows)
-        world.together(partial(_load, job, phase, slots, optimizer, checkpoint))
-        optimizer.publish_masters()
-        for chunk in chunks if phase.trainable.lora and phase.trainable.lora.nf4 else ():
-            quantize_layers(chunk.module, phase.architecture)
-        replicas = parallel_state.get_data_parallel_group()
-        trainer = Trainer(job, phase, world, chunks, optimizer, slice(replicas.rank(), None, replicas.size()))
+        trainer = _loaded_trainer(job, phase, world, checkpoint)
         yield trainer
-        vars(trainer).clear()  # the caller's name for it outlives this block
+    vars(trainer).clear()  # the caller's name for it outlives this block
+    gc.collect()  # Megatron's buffers lie in reference cycles, and whatever comes next needs their memory
+
+
+def _loaded_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Trainer:
+    chunks = _build_chunks(phase, world.device)
+    slots = [slot for chunk in chunks for slot in chunk.module.slots()]
+    optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.trainable.rows)
+    world.together(partial(_load, job, phase, slots, optimizer, checkpoint))
+    optimizer.publish_masters()
+    for chunk in chunks if phase.trainable.lora and phase.trainable.lora.nf4 else ():
+        quantize_layers(chunk.module, phase.architecture)
+    replicas = parallel_state.get_data_parallel_group()
+    return Trainer(job, phase, world, chunks, optimizer, slice(replicas.rank(), None, replicas.size()))
 
 
 def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataParallel]:

@@ -1,5 +1,6 @@
 """The engine's model against transformers."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -133,3 +134,19 @@ def test_loss_is_summed_then_divided_by_the_whole_batchs_targets(tmp_path):
     assert loss_and_norm(folder, rows) == expected
     assert loss_and_norm(folder, rows, micro_batch=4) == expected
     assert on_ranks(2, loss_and_norm, folder, rows) == [expected] * 2
+
+
+def outlives_its_stage(folder, **layout):
+    def use(trainer):
+        trainer.gradients([random_row([9])])
+        trainer.optimizer.update(1, trainer.optimizer.gradient_norm())
+        masters = [share.master for share in trainer.optimizer.shares]
+        return [weakref.ref(tensor) for tensor in (*trainer.chunks[0].parameters(), *masters)]
+
+    return sum(tensor() is not None for tensor in with_trainer(folder, use, "bf16", **layout))
+
+
+def test_a_finished_stage_gives_its_memory_back(tmp_path):
+    folder = build_model(tmp_path / "model")
+    assert outlives_its_stage(folder) == 0
+    assert on_ranks(2, outlives_its_stage, folder) == [0, 0]
