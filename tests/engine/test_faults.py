@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from megatron_ara.engine import loop
 from megatron_ara.engine.watchdog import Sign, _Watchdog, blame_stall
 from megatron_ara.pipeline.run import _Run
 from tests.engine.cluster import Agent, before_call, before_step, events, metrics, saved_steps
@@ -29,6 +30,10 @@ def hurry(factor=100):
 
 
 def at_step(step, culprit, act, rank):
+    before_step(step, lambda: rank == culprit and act())
+
+
+def stall_at_step(step, culprit, act, rank):
     before_step(step, lambda: (hurry(), rank == culprit and act()))
 
 
@@ -48,7 +53,7 @@ def kill_rank_2(rank):
 
 def test_a_dead_rank_is_named_and_the_next_attempt_goes_on_with_fewer(agent, recipe, unbroken, tmp_path):
     out = tmp_path / "out"
-    ended = agent.run(4, recipe, out, HANG, fault=kill_rank_2)
+    ended = agent.run(4, recipe, out, fault=kill_rank_2)
     assert ended.statuses == [1, 1, -signal.SIGKILL, 1]
     (error,) = ended.errors
     assert error.startswith("error: rank 2 (on ") and error.endswith(") died or froze") and error.count("rank") == 1
@@ -60,7 +65,7 @@ def test_a_dead_rank_is_named_and_the_next_attempt_goes_on_with_fewer(agent, rec
 
 
 def test_a_frozen_rank_is_named(agent, recipe, tmp_path):
-    freeze = partial(at_step, 2, 0, partial(send, signal.SIGSTOP))
+    freeze = partial(stall_at_step, 2, 0, partial(send, signal.SIGSTOP))
     ended = agent.run(2, recipe, tmp_path / "out", HANG, fault=freeze, frozen=[0])
     assert ended.statuses == [None, 1]
     (error,) = ended.errors
@@ -69,7 +74,7 @@ def test_a_frozen_rank_is_named(agent, recipe, tmp_path):
 
 @pytest.mark.parametrize("layout, culprit", [("{}", 1), ("{pipeline: 2}", 0)])
 def test_a_hung_rank_is_named_with_its_place(agent, recipe, tmp_path, layout, culprit):
-    hang = partial(at_step, 2, culprit, read_from_a_dead_disk)
+    hang = partial(stall_at_step, 2, culprit, read_from_a_dead_disk)
     ended = agent.run(2, recipe, tmp_path / "out", HANG, f"parallel={layout}", fault=hang)
     assert ended.statuses == [1, 1]
     (error,) = ended.errors
@@ -90,7 +95,7 @@ def prepare_slowly(rank):
     """Rank 0 holds the interpreter's lock for longer than a hang, then merely waits for as long."""
     before_call(_Run, "steps", 1, lambda *_: hurry(150))
     before_call(_Run, "_prepare", 1, lambda *_: (ctypes.PyDLL(None).sleep(3), time.sleep(3)))
-    before_call(_Run, "_pretrain", 1, lambda *_: hurry(1 / 150))
+    before_call(loop, "open_journal", 1, lambda *_: hurry(1 / 150))
 
 
 def test_ranks_wait_for_as_long_as_rank_0_prepares(agent, recipe, tmp_path):
