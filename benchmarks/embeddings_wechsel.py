@@ -54,11 +54,14 @@ def run_peer(options, out):
     """It is given the new tokens alone, so that it does not spend time on the old rows as it otherwise would."""
     import fasttext
     import torch
+    import wechsel
     from safetensors.torch import load_file
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
-    from wechsel import WECHSEL
 
+    # The package solves Procrustes in FP32, whose rounding moves the weak directions of small vectors; ours is FP64.
+    solve = wechsel.orthogonal_procrustes
+    wechsel.orthogonal_procrustes = lambda *sides: solve(*(side.astype("float64") for side in sides))
     old, extended = (Tokenizer.from_file(f"{folder}/tokenizer.json") for folder in (options.model, options.tokenizer))
     ids = range(old.get_vocab_size(), extended.get_vocab_size())
     new = Tokenizer(models.BPE({extended.id_to_token(number): place for place, number in enumerate(ids)}, []))
@@ -66,7 +69,7 @@ def run_peer(options, out):
     old, new = (PreTrainedTokenizerFast(tokenizer_object=tokenizer) for tokenizer in (old, new))
     vectors = (fasttext.load_model(str(file)) for file in (options.english_vectors, options.arabic_vectors))
     matrix = load_file(f"{options.model}/model.safetensors")[INPUT].float().numpy()
-    rows, info = WECHSEL(*vectors, bilingual_dictionary=str(options.dictionary)).apply(old, new, matrix)
+    rows, info = wechsel.WECHSEL(*vectors, bilingual_dictionary=str(options.dictionary)).apply(old, new, matrix)
     neighbours = [info.sources.get(token, [()])[0] for token in new.convert_ids_to_tokens(range(len(ids)))]
     torch.save((torch.from_numpy(rows), neighbours), out)
 

@@ -33,3 +33,10 @@ def load_causal_model(folder: Path, dtype: torch.dtype | None = None, device: to
     if loading["missing_keys"]:
         raise UserError(f"the weights in {folder} lack the tensor {min(loading['missing_keys'])}")
     return model.to(device).eval()
+
+
+def fast_linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """With no gradient. For FP32 on a CPU torch calls MKL, which reaches half of oneDNN's rate on AMD processors."""
+    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(hidden, weight, bias)

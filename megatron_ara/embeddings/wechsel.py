@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import normalize, pad
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.models import best_device
+from megatron_ara.common.models import best_device, fast_linear
 from megatron_ara.common.progress import note, progress
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.embeddings import Embeddings
@@ -17,8 +17,8 @@ from megatron_ara.embeddings.dictionary import read_dictionary
 from megatron_ara.embeddings.rows import Blend
 from megatron_ara.embeddings.word_vectors import WIDTH, load_vectors, train_vectors
 
-QUERY_ROWS = 512  # similarities exist for this many new tokens at a time
-GROUP = 64
+QUERY_ROWS, KEY_ROWS = 128, 2048  # a block of similarities this size stays in a CPU's cache
+GROUP = 16
 
 
 def wechsel_blends(
@@ -79,17 +79,16 @@ def nearest(queries: torch.Tensor, keys: torch.Tensor, count: int) -> tuple[torc
     """
     device, size = best_device(), len(keys)
     keys = pad(keys, (0, 0, 0, -size % GROUP)).to(device)
-    groups = len(keys) // GROUP  # group g holds the keys g, g + groups, ...: its maximum is taken across rows
-    scratch = keys.new_empty(QUERY_ROWS, len(keys))
-    members = torch.arange(GROUP, device=device)[:, None] * groups
+    grouped, members = keys.unflatten(0, (-1, GROUP)), torch.arange(GROUP, device=device)
     found = []
     with progress("Finding neighbours", len(queries)) as advance:
         for batch in queries.to(device).split(QUERY_ROWS):
-            scores = torch.mm(batch, keys.T, out=scratch[: len(batch)])
-            scores[:, size:] = -torch.inf
-            best = scores.view(len(batch), GROUP, groups).amax(1).topk(min(count, groups)).indices
-            candidates = (best[:, None] + members).flatten(1)
-            top = scores.gather(1, candidates).topk(count)
+            maxima = [fast_linear(block, batch).unflatten(0, (-1, GROUP)).amax(1) for block in keys.split(KEY_ROWS)]
+            best = torch.cat(maxima).T.topk(min(count + 1, len(grouped))).indices  # one more, in case padding wins
+            candidates = (GROUP * best[:, :, None] + members).flatten(1)
+            chosen = grouped.index_select(0, best.flatten()).view(*candidates.shape, -1)
+            scores = torch.bmm(batch[:, None], chosen.mT)[:, 0]
+            top = scores.masked_fill_(candidates >= size, -torch.inf).topk(count)
             found.append((top.values, candidates.gather(1, top.indices)))
             advance(len(batch))
     values, ids = zip(*found, strict=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.models import load_causal_model
+from megatron_ara.common.models import fast_linear, load_causal_model
 from megatron_ara.evaluation.tree import Ids, PrefixTree, prefix_order, shared_length
 
 # A pass takes enough tokens to keep the matrix products busy; more would only add masked-out attention.
@@ -175,10 +175,10 @@ def _tune_for_cpu(model: Any) -> None:
     if model.config._attn_implementation == "sdpa":  # so it has no cap or sink that only its own attention applies
         AttentionInterface.register("visible_keys", _attend_to_visible_keys)
         model.set_attn_implementation("visible_keys")
-    if model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if model.dtype == torch.float32:
         for layer in model.modules():
             if type(layer) is torch.nn.Linear:
-                layer.forward = partial(_onednn_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+                layer.forward = partial(fast_linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
 
 
 def _attend_to_visible_keys(
@@ -193,8 +193,3 @@ def _attend_to_visible_keys(
             attend(rows, keys.index_select(2, seen), values.index_select(2, seen), masked.index_select(3, seen))
         )
     return torch.cat(parts, 2).transpose(1, 2), None
-
-
-def _onednn_linear(weight: Tensor, bias: Tensor | None, hidden: Tensor) -> Tensor:
-    """In FP32 torch calls MKL, which reaches half of oneDNN's rate on AMD processors."""
-    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
