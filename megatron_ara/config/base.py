@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,7 +54,9 @@ def listed(given: Any) -> Any:
 def anchored(path: Path, info: ValidationInfo) -> Path:
     """Make a path absolute. The context maps an override's values, and "" for the rest, to their folder."""
     folders: dict[str, Path] = info.context or {}
-    return folders.get(str(path), folders.get("", Path.cwd())) / path.expanduser()
+    folder = folders.get(str(path), folders.get("", Path.cwd()))
+    climbs = len(list(takewhile("..".__eq__, path.parts)))  # taken out, since messages show the path
+    return folder.joinpath(*path.parts[:climbs]).resolve().joinpath(*path.expanduser().parts[climbs:])
 
 
 RecipePath = Annotated[Path, AfterValidator(anchored)]
