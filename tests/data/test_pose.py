@@ -30,11 +30,14 @@ def test_after_pose_a_model_does_better_on_text_longer_than_it_was_trained_on(tm
     stage = {"tokens": 60 * 384, "batch_tokens": 384, "seq_len": 24}
     pretrain = {"optimizer": {"lr": 1e-2}, "stages": [stage, stage | {"name": "long", "decay": True}]}
     recipe = write_recipe(tmp_path, base, sources={"short": {"path": str(source)}}, pretrain=pretrain)
-    ids = torch.tensor([Vocabulary(base).tokenizer.encode(text(96)).ids for _ in range(16)])
+    ids = torch.tensor([Vocabulary(base).tokenizer.encode(text(256)).ids for _ in range(16)])
 
     def late_loss(out, *changes):
         train(recipe, tmp_path / out, "parallel.micro_batch=16", "random_weights=true", *changes, only=None)
-        logits = reference(tmp_path / out / "hf")(ids).logits[:, 59:-1]
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 60:].flatten()).item()
+        logits = reference(tmp_path / out / "hf")(ids).logits[:, 199:-1]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 200:].flatten()).item()
 
-    assert late_loss("pose", "pretrain.stages.long.pose=192") < 0.9 * late_loss("plain")
+    seeds = (1234, 1, 2)  # how badly a model does past its length is largely luck, so one pair of runs says little
+    plain = sum(late_loss(f"plain-{seed}", f"seed={seed}") for seed in seeds)
+    pose = sum(late_loss(f"pose-{seed}", f"seed={seed}", "pretrain.stages.long.pose=512") for seed in seeds)
+    assert pose < 0.9 * plain
