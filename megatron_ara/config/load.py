@@ -1,5 +1,6 @@
 """A recipe file and its command-line overrides, to a checked Recipe or one message."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,13 +44,14 @@ def load_yaml(schema: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
         raise UserError(_explain(error, origins)) from error
 
 
-def _parse(text: bytes | str, key: Key, name: str, origins: dict[Key, str]) -> Any:
+def _parse(text: bytes, key: Key, name: str, origins: dict[Key, str]) -> Any:
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         tab = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise UserError(f"{name}, line {line}: not YAML: {error.problem}{tab}") from error
+        pasted = " (the text has a no-break space: retype it as a plain one)" if "\xa0".encode() in text else ""
+        raise UserError(f"{name}, line {line}: not YAML: {error.problem}{tab}{pasted}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{name} is not YAML in UTF-8: {str(error).splitlines()[0]}") from error
     return _plain(node, key, name, origins) if node else None
@@ -90,7 +92,7 @@ def _apply(override: str, values: dict[str, Any]) -> tuple[Key, Any]:
         at = _index(holder, names, override) if isinstance(holder, list) else names.pop(0)
         key.append(str(at))
         if not names:
-            holder[at] = _parse(text, tuple(key), override, {})
+            holder[at] = _parse(os.fsencode(text), tuple(key), override, {})
             return tuple(key), holder[at]
         if isinstance(holder, dict) and holder.get(at) is None:
             holder[at] = {}

@@ -24,7 +24,8 @@ def model_card(saved: Checkpoint, kind: str) -> str:
         *["---", "language: [ar, en]", "pipeline_tag: text-generation", *hub_base, "---", ""],
         f"# `{saved.base_name}`, adapted to Arabic",
         "",
-        f"Trained with megatron_ara {version('megatron_ara')} on {progress.tokens:,} tokens. It has"
+        f"Made with megatron_ara {version('megatron_ara')}. Its latest training, below, took {progress.tokens:,}"
+        " tokens. It has"
         f" {model.vocabulary:,} tokens in its vocabulary and a context of {model.context:,}. {_USE[kind]}",
         "",
         "| Stage | Steps | Sequence length | Mixture |",

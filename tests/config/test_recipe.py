@@ -102,6 +102,7 @@ def test_overrides_reach_any_key_and_their_paths_start_from_the_working_folder(l
         ("  nordic:", "  ../up:", "a name is made of"),
         ("clean:", "out: again", "line 6: each key must be a plain name that stands once"),
         ("  batch_tokens", "\tbatch_tokens", "line 9: not YAML.*not tabs"),
+        ("out: ", "out:\xa0", "no-break space"),
         ("clean:", "clean: true", "line 6: clean: expected keys and values"),
         ("clean:", "clean: &a [*a]", "levels deep"),
     ],

@@ -14,6 +14,7 @@ import transformers
 from megatron_ara.config.load import load_recipe
 from megatron_ara.engine.journal import read_lines
 from megatron_ara.pipeline.folder import RunFolder
+from tests.chats import write_rows
 from tests.tiny import losses, train, write_corpus, write_recipe
 from tests.tokenizer.bases import arabic_documents
 
@@ -159,3 +160,15 @@ def test_torchrun_launches_it(recipe, tmp_path):
 def test_help_starts_without_torch():
     code = "import sys, megatron_ara.cli.app; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_benchmarks_are_checked_before_training_and_scored_at_each_stage(recipe, cli):
+    rows = [{"question": f"q {number}", "choices": ["yes", "no"], "answer": "yes"} for number in range(6)]
+    quiz = write_rows(recipe.parent / "quiz.jsonl", rows)
+    task = ["eval.tasks=quiz", "eval.limit=4"]
+    status, _, error = cli("run", recipe, *task, "eval.custom.quiz={kind: multiple_choice, path: nowhere.jsonl}")
+    assert (status, made(error)) == (2, [])
+    status, printed, _ = cli("run", recipe, *task, f"eval.custom.quiz={{kind: multiple_choice, path: {quiz}}}")
+    assert status == 0
+    assert all(text in printed for text in ("base", "pretrain/a", "pretrain/b", "subset: 4 of 6"))
+    assert "quiz" in (recipe.parent / "out" / "report.html").read_text().partition("Benchmarks")[2].partition("<pre")[0]
