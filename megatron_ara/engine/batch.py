@@ -66,7 +66,8 @@ def micro_batches(
         supervised = np.flatnonzero(packed.labels[mine] != IGNORED)
         offsets = tensor(np.array(packed.offsets, np.int32))
         widest = max(stop - start for start, stop in pairwise(packed.offsets))
-        documents = Documents("thd", offsets, offsets, offsets, offsets, widest, widest)
+        padded = offsets if layout.context > 1 else None  # given these, Transformer Engine waits to compare them
+        documents = Documents("thd", offsets, offsets, padded, padded, widest, widest)
         documents.offsets, documents.order = packed.offsets, tensor(order)
         columns = packed.inputs[mine], packed.positions[mine], supervised, packed.labels[mine][supervised]
         inputs, positions, places, labels = map(tensor, columns)

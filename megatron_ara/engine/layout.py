@@ -51,7 +51,10 @@ def choose_numerics(
     if asked == "auto":
         has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
         asked = "fp8" if not obstacle else "bf16" if has_bf16 else "fp32"
-    return Numerics(asked, has_engine and asked != "fp32")
+    numerics = Numerics(asked, has_engine and asked != "fp32")
+    if numerics.transformer_engine and model.window and layout.context > 1:
+        raise UserError("parallel.context: Transformer Engine cannot divide a sliding window between ranks; use 1")
+    return numerics
 
 
 def check_layout(layout: Parallel, model: Architecture, ranks: int) -> None:
