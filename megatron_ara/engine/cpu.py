@@ -21,11 +21,14 @@ _NEED_A_GPU = ("transformer_engine", "apex", "amp_C")  # NVIDIA's image has them
 
 
 def adapt_megatron_to_cpu() -> None:
-    if torch.cuda.is_available():
-        return
-    if "megatron.core" in sys.modules:
-        raise ImportError("without a GPU, import megatron_ara.engine before megatron.core")
-    sys.meta_path.insert(0, _Finder())
+    if not torch.cuda.is_available():
+        sys.meta_path.insert(0, _Finder())
+
+
+def require_adapted() -> None:
+    """Only training needs this, so a program that imported Megatron first can still prepare, export and evaluate."""
+    if not torch.cuda.is_available() and not isinstance(sys.modules["megatron.core"].__loader__, _Loader):
+        raise RuntimeError("to train without a GPU, import megatron_ara.engine before megatron.core")
 
 
 class _StandIn(ModuleType):

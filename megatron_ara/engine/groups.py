@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_ara.config.training import Parallel
+from megatron_ara.engine.cpu import require_adapted
 
 TIMEOUT_MINUTES = 24 * 60  # the watchdog ends a hung job sooner, and names the rank
 _MEGATRONS_OWN_NOTICES = (  # about how it calls torch and itself; no user can act on them
@@ -17,6 +18,7 @@ _MEGATRONS_OWN_NOTICES = (  # about how it calls torch and itself; no user can a
 
 @contextmanager
 def parallel_groups(layout: Parallel) -> Iterator[None]:
+    require_adapted()
     groups = dist.distributed_c10d._world.pg_map
     before = set(groups)
     parallel_state.initialize_model_parallel(
