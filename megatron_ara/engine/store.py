@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -90,7 +90,7 @@ class CheckpointStore:
             base_model=os.path.relpath(job.model, folder) if job.out.parent in job.model.parents else str(job.model),
             base_hash=job.model_hash,
             base_name=job.base_name,
-            dtype=str(Weights(job.model)["model.norm.weight"].dtype).removeprefix("torch."),
+            dtype=self._base_dtype,
             architecture=phase.architecture,
             optimizer=optimizer_identity(job),
             stages=[begun.identity() for begun in job.phases[: job.phases.index(phase) + 1]],
@@ -99,6 +99,10 @@ class CheckpointStore:
             files={},
         )
         self._saving = self._thread.submit(self._write, checkpoint, boxes)
+
+    @cached_property
+    def _base_dtype(self) -> str:
+        return str(Weights(self.job.model)["model.norm.weight"].dtype).removeprefix("torch.")
 
     def _on_host(self, boxes: list[Box]) -> list[Box]:
         """Into the buffers of the save before, if they fit: new memory costs several times as much as the copy."""

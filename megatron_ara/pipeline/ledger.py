@@ -39,6 +39,11 @@ class Ledger:
         return self._state["fixed"][name]
 
     def file_hash(self, file: Path) -> str:
+        found = self._hash(file)
+        self._save()
+        return found
+
+    def _hash(self, file: Path) -> str:
         """A file is read again only when its size or time has changed; if it was only touched, no step is."""
         status, key = file.stat(), str(file.resolve())
         stamp = [status.st_size, status.st_mtime_ns]
@@ -48,7 +53,7 @@ class Ledger:
 
     def content_hash(self, files: Iterable[Path]) -> str:
         with ThreadPoolExecutor() as pool:
-            hashes = list(pool.map(self.file_hash, files))
+            hashes = list(pool.map(self._hash, files))
         self._save()
         return digest(hashes)[:16]
 

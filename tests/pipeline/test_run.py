@@ -172,3 +172,10 @@ def test_benchmarks_are_checked_before_training_and_scored_at_each_stage(recipe,
     assert status == 0
     assert all(text in printed for text in ("base", "pretrain/a", "pretrain/b", "subset: 4 of 6"))
     assert "quiz" in (recipe.parent / "out" / "report.html").read_text().partition("Benchmarks")[2].partition("<pre")[0]
+
+
+def test_unchanged_weights_are_not_hashed_again(tmp_path, cli, monkeypatch):
+    recipe, hashed = write_recipe(tmp_path), []
+    assert cli("run", recipe, "--only", "prepare")[0] == 0
+    monkeypatch.setattr("megatron_ara.pipeline.ledger.file_hash", hashed.append)
+    assert (cli("run", recipe, "--only", "prepare")[0], hashed) == (0, [])
