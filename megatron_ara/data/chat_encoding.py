@@ -10,7 +10,6 @@ from megatron_ara._shards import Records
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.chat_template import BREAK, EXCHANGE, ChatTemplate
-from megatron_ara.data.conversations import Chat
 from megatron_ara.data.encoding import Framing, best_encoder
 from megatron_ara.data.native_spec import steps_of
 from megatron_ara.data.packing import IGNORED, Ids, Piece
@@ -43,10 +42,6 @@ class ChatEncoder:
                 f"{vocabulary.folder / 'tokenizer.json'} changes the text around its special tokens:"
                 " set their lstrip, rstrip and normalized to false"
             )
-
-    def prompt_ids(self, chat: Chat) -> list[int]:
-        """What a model is given in order to write the next answer."""
-        return self.encode([[self._template.prompt(chat)]])[0].tolist()
 
     def encode(self, conversations: Sequence[Sequence[str]]) -> list[Marked]:
         """Each is its context and its answers, in turn."""

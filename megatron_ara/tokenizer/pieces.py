@@ -5,14 +5,6 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.tokenizer.draft import Draft
 
 
-def token_bytes(vocabulary: Vocabulary) -> list[bytes]:
-    """The bytes of every id, with any leading space. They may hold part of a character; an unused id has none."""
-    draft = Draft(vocabulary)
-    literal = {token["content"] for token in draft.spec["added_tokens"]}
-    tokens = (draft.tokens.get(number, "") for number in range(draft.size))
-    return [token.encode() if token in literal else draft.bytes_of(token) for token in tokens]
-
-
 def old_pieces(base: Vocabulary, extended: Vocabulary) -> list[list[int]]:
     """Item i is the base ids that spell the new id `base.size + i`; it is empty for a byte that the base drops."""
     old, new = Draft(base), Draft(extended)

@@ -108,7 +108,9 @@ def test_both_answers_share_the_ids_that_the_prompt_has_alone(bases):
     source = source.replace("loop.index0", "(loop.index0 % 2)")
     asked = theirs(vocabulary)("في ال", add_special_tokens=False).input_ids
     assert theirs(vocabulary)("في المن", add_special_tokens=False).input_ids[: len(asked)] != asked
-    assert ChatEncoder(vocabulary, ChatTemplate(vocabulary, source)).prompt_ids(Chat(turns("في ال"), None)) == asked
+    chat_template = ChatTemplate(vocabulary, source)
+    prompt = chat_template.prompt(Chat(turns("في ال"), None))
+    assert ChatEncoder(vocabulary, chat_template).encode([[prompt]])[0].tolist() == asked
     for answer in ("من", "سوق"):
         marked = encode(vocabulary, source, turns("في ال", answer))
         assert marked[marked >= 0].tolist() == asked

@@ -13,9 +13,10 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.tokenizer import Extension
 from megatron_ara.corpus.reader import Corpus
 from megatron_ara.tokenizer import rules
+from megatron_ara.tokenizer.draft import Draft
 from megatron_ara.tokenizer.extend import extend_tokenizer
 from megatron_ara.tokenizer.fertility import tokens_per_word
-from megatron_ara.tokenizer.pieces import old_pieces, token_bytes
+from megatron_ara.tokenizer.pieces import old_pieces
 from tests.tokenizer.bases import BYTE_LEVEL, ENGLISH, KINDS, arabic_documents, build_base, ids_of, write_corpus
 
 ARABIC = re.compile("[\u0600-\u06ff\u0750-\u077f\u0870-\u08ff\ufb50-\ufdff\ufe70-\ufefe]")
@@ -29,6 +30,14 @@ WORDS = st.sampled_from(re.findall(r"\s*\S+", ENGLISH + " ".join(arabic_document
 TEXTS = st.lists(CHARACTERS | AWKWARD | WORDS, max_size=25).map("".join)
 every_kind = pytest.mark.parametrize("kind", KINDS)
 with_and_without_phrases = pytest.mark.parametrize("multi_word", [False, True])
+
+
+def token_bytes(vocabulary):
+    """The bytes of every id, with any leading space. They may hold part of a character; an unused id has none."""
+    draft = Draft(vocabulary)
+    literal = {token["content"] for token in draft.spec["added_tokens"]}
+    tokens = (draft.tokens.get(number, "") for number in range(draft.size))
+    return [token.encode() if token in literal else draft.bytes_of(token) for token in tokens]
 
 
 def extend(base, texts, tmp_path, name="out", **settings):
