@@ -1,5 +1,7 @@
 """A MODEL is a folder or a hub id; the steps see only folders."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
@@ -17,11 +19,18 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
         raise UserError(f"the model folder {model} does not exist")
     from huggingface_hub import snapshot_download
 
-    try:
+    with hub_errors(f"'{model}' is not a folder, and the Hugging Face hub did not give it"):
         return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHT_FILES * weights))
+
+
+@contextmanager
+def hub_errors(message: str) -> Iterator[None]:
+    """A download that fails ends in `message` and its reason."""
+    try:
+        yield
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"'{model}' is not a folder, and the Hugging Face hub did not give it: {reason}") from error
+        raise UserError(f"{message}: {reason}") from error
 
 
 def hub_id(folder: Path) -> str | None:

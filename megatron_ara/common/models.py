@@ -13,6 +13,11 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated BF16 is many times slower than FP32."""
+    return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+
+
 def load_causal_model(folder: Path, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:
     """The model in `folder`, in BF16 on a GPU and FP32 on a CPU unless told. Missing weights are fatal."""
     import transformers  # takes seconds, and ranks that only train never need its models

@@ -77,6 +77,11 @@ class Vocabulary:
             raise UserError(f"{self.folder / 'tokenizer_config.json'}: set eos_token to a token of the vocabulary")
         return found
 
+    @property
+    def start(self) -> int:
+        """What a model is given before a document's first token: BOS or, without one, the end token."""
+        return self.eos if self.bos is None else self.bos
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """tokenizer_config.json, over the special tokens that older models keep apart."""

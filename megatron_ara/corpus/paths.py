@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.common.hub import hub_errors
 from megatron_ara.common.progress import note
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
@@ -70,9 +71,6 @@ def _download(address: str) -> str:
 
     name, revision, inside = match.groups()
     patterns = [inside.replace("**/", "*"), f"{inside}/*"] if inside else None
-    try:
+    with hub_errors(f"the Hugging Face hub did not give {address}"):
         folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"the Hugging Face hub did not give {address}: {reason}") from error
     return str(Path(folder, inside))

@@ -81,7 +81,7 @@ def fit_rows(
     features = token_features(matrices["input"], pieces, bigrams, shares)
 
     model = FrozenModel(matrices.folder, matrices.tokens, start_rows)
-    start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    start = vocabulary.start
     guard = _guard_states(model, guard_texts, vocabulary, start, guard_size)
     rows = {role: new.to(model.device, torch.float32) for role, new in start_rows.items()}
     states = model.states(_inputs(unseen[:CALIBRATION_WINDOWS], start))

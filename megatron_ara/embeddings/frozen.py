@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import linear
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.models import best_device, load_causal_model
+from megatron_ara.common.models import best_device, has_native_bf16, load_causal_model
 
 LOGIT_ROWS = 128  # logits over the whole vocabulary exist for this many tokens at a time
 
@@ -93,9 +93,4 @@ class FrozenModel:
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """Emulated BF16 is many times slower than FP32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if has_native_bf16(device) else torch.float32

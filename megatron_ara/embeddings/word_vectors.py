@@ -8,6 +8,7 @@ from typing import Any
 import regex
 
 from megatron_ara.common.errors import UserError, import_extra
+from megatron_ara.common.hub import hub_errors
 from megatron_ara.common.progress import note
 from megatron_ara.corpus.reader import Corpus
 from megatron_ara.tokenizer.sample import sample_texts
@@ -49,8 +50,5 @@ def _download(address: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     parts = address.removeprefix("hf://").split("/")
-    try:
+    with hub_errors(f"the Hugging Face hub did not give {address}"):
         return Path(hf_hub_download("/".join(parts[:2]), "/".join(parts[2:]) or "model.bin"))
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"the Hugging Face hub did not give {address}: {reason}") from error

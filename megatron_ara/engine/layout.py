@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from megatron_ara.common.errors import UserError, import_extra
+from megatron_ara.common.models import has_native_bf16
 from megatron_ara.config.training import Lora, Parallel
 from megatron_ara.data.packing import round_up
 from megatron_ara.engine.architecture import Architecture
@@ -49,8 +50,7 @@ def choose_numerics(
     if asked == "fp8" and obstacle:
         raise UserError(f"precision: fp8 cannot run here, as {obstacle}; use auto, bf16 or fp32")
     if asked == "auto":
-        has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
-        asked = "fp8" if not obstacle else "bf16" if has_bf16 else "fp32"
+        asked = "fp8" if not obstacle else "bf16" if has_native_bf16(device) else "fp32"
     numerics = Numerics(asked, has_engine and asked != "fp32")
     if numerics.transformer_engine and model.window and layout.context > 1:
         raise UserError("parallel.context: Transformer Engine cannot divide a sliding window between ranks; use 1")

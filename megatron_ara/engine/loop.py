@@ -56,8 +56,6 @@ class _Loop:
     def run_stage(self, trainer: Trainer, progress: Progress) -> Progress:
         """Train until the stage ends, a stop is asked for, or a spike calls for a rollback."""
         phase, settings, anchor = trainer.phase, self.job.settings, progress
-        for chunk in trainer.chunks:  # one step may take longer than a hang
-            chunk.register_forward_hook(self.world.pulse.beat)
         self._announce(trainer, progress)
         bar = progress_bar(f"Stage {phase.name}", phase.steps, progress.stage_step, show=self.world.rank == 0)
         with bar as advance, closing(self._draws(trainer, progress)) as draws:

@@ -95,6 +95,8 @@ def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint |
 
 def _loaded_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Trainer:
     chunks = _build_chunks(phase, world.device)
+    for chunk in chunks:  # one step may take longer than a hang
+        chunk.register_forward_hook(world.pulse.beat)
     slots = [slot for chunk in chunks for slot in chunk.module.slots()]
     optimizer = ShardedAdam(chunks, slots, job.settings.optimizer, phase.trainable.rows)
     world.together(partial(_load, job, phase, slots, optimizer, checkpoint))

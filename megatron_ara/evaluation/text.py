@@ -23,7 +23,7 @@ def bits_per_byte(
     vocabulary = Vocabulary.load(model)
     network = Network(model, vocabulary.size, precision)
     window = min(window, network.window)
-    start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    start = vocabulary.start
     scores = {}
     for name, documents in texts.items():
         nats, size = 0.0, 0

@@ -74,8 +74,6 @@ def _compute(parts: list[_Part], job: Job, mixture: ChatMixture, world: World, d
         build_trainer(replace(job, objective=noting), job.phases[0], world, None) as trainer,
         progress("Reference", total, show=world.rank == 0) as advance,
     ):
-        for chunk in trainer.chunks:
-            chunk.register_forward_hook(world.pulse.beat)
         for part in parts:
             trainer.evaluate(noting.read({part.source: np.array(part.rows)}, trainer.share, None))
             mine = {row: both.tolist() for row, both in noting.noted.items()}
