@@ -24,7 +24,7 @@ from megatron_ara.objectives.preference import Preference
 from megatron_ara.pipeline.folder import SECTIONS, RunFolder
 from megatron_ara.pipeline.ledger import Ledger
 from megatron_ara.pipeline.posttrain import ChatSection, SectionRows, describe_chat_model, unlearnt_chat_ids
-from megatron_ara.pipeline.pretrain import plan_pretraining, remarks
+from megatron_ara.pipeline.pretrain import plan_pretraining
 from megatron_ara.pipeline.reference import reference_log_probs
 
 
@@ -94,8 +94,6 @@ class Sections:
         assert recipe.pretrain and start.architecture
         world.require_same("set of shards", {name: source.train.fingerprint for name, source in streams.items()})
         phases, objective = plan_pretraining(recipe, start.architecture, streams, start.untrained.start, world)
-        for remark in remarks(phases, streams):
-            world.note(remark)
         job = self._job("pretrain", start, phases, objective, recipe.pretrain)
         job = replace(job, branch_from=recipe.pretrain.branch_from)
         world.once(partial(self._accept, job))
