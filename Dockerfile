@@ -4,7 +4,7 @@ ARG BASE=nvcr.io/nvidia/pytorch:26.02-py3
 FROM ${BASE}
 
 WORKDIR /opt/megatron_ara
-COPY pyproject.toml setup.py MANIFEST.in README.md ./
+COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY csrc csrc
 COPY megatron_ara megatron_ara
 COPY examples examples
@@ -13,4 +13,4 @@ RUN pip list --format=freeze | grep -iE '^(torch|transformer.engine)==' > /tmp/k
 
 # Away from the sources, which lack the compiled modules and would hide the installed package.
 WORKDIR /workspace
-RUN cp -r /opt/megatron_ara/examples . && megatron-ara --help
+RUN megatron-ara examples

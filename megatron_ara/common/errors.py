@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -22,4 +24,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(f"{error.name} is not installed: run pip install '.[{extra}]' in the checkout") from error
+        raise UserError(f"{error.name} is not installed: run {install_command(extra)}") from error
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own packages: there may be no checkout, and our name is not ours in any index."""
+    from importlib.metadata import requires
+
+    declared = (line.partition(";") for line in requires("megatron_ara") or ())
+    packages = [package.strip() for package, _, marker in declared if f'extra == "{extra}"' in marker]
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])

@@ -23,6 +23,8 @@ def require_vacant(folder: Path) -> None:
     """Refuse, before any long work, an output folder that already holds something."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder: remove it or choose another place")
+    if folder.resolve() == Path.cwd():  # the rename would leave the user's shell in a deleted folder
+        raise UserError(f"{folder.resolve()} is the working folder: name a new folder inside it")
 
 
 @contextmanager

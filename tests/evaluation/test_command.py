@@ -149,4 +149,4 @@ def test_text_needs_no_extra_and_tasks_name_it(tiny, recipe, cli, monkeypatch):
         monkeypatch.delitem(sys.modules, module)
         monkeypatch.delattr(module)
     assert cli("eval", tiny, "--text", recipe.with_name("rows.jsonl"), "--text-key", "question")[0] == 0
-    assert "pip install '.[eval]'" in cli("eval", tiny, "--recipe", recipe)[2]
+    assert "-m pip install 'lm-eval<0.5,>=0.4.13' accelerate" in cli("eval", tiny, "--recipe", recipe)[2]
