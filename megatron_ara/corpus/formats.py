@@ -21,7 +21,7 @@ TextUnit = Literal["line", "paragraph", "file"]
 BLOCK_BYTES = 2**20
 MAX_RECORD_BYTES = 2**28  # also the limit of a JSON array, which is parsed whole
 NOT_UTF8 = "not UTF-8: if the file has another encoding, name it with --encoding (such as windows-1256 or utf-16)"
-_HEADER_SEARCH_LINES = 20
+HEADER_SEARCH_LINES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +182,7 @@ def _text_rows(file: Path, lines: Iterator[str], text_key: str, unit: TextUnit) 
 
 def _table_rows(file: Path, lines: Iterator[str], text_key: str) -> _Rows:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    top = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
+    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in top):
         return
     header_line, separator, names = _find_header(file, top, text_key)
@@ -213,8 +213,8 @@ def _find_header(file: Path, top: list[str], text_key: str) -> tuple[int, str, l
         for (number, line), separator in itertools.product(enumerate(top, 1), separators)
     ]
     if not text_key:
-        number, separator, names = _likeliest_header(readings)
-        return number, separator, _distinct(names)
+        number, separator, names = likeliest_header(readings)
+        return number, separator, distinct_names(names)
     for number, separator, names in readings:
         folded = [name.casefold() for name in names]
         if text_key.casefold() in folded:
@@ -222,12 +222,12 @@ def _find_header(file: Path, top: list[str], text_key: str) -> tuple[int, str, l
                 names[folded.index(text_key.casefold())] = text_key
             if names.count(text_key) > 1:
                 raise UserError(f"{file}, line {number}: two columns are called '{text_key}'; rename one")
-            return number, separator, _distinct(names)
+            return number, separator, distinct_names(names)
     first = next(line.strip() for line in top if line.strip())
     raise UserError(f"{file} has no column '{text_key}': name the text's with --text-key; it begins {first[:100]!r}")
 
 
-def _likeliest_header(readings: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]]:
+def likeliest_header(readings: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]]:
     """The first line with two names, read with the separator that gives it most; or else the first with one."""
 
     def rank(reading: tuple[int, str, list[str]]) -> tuple[int, int, int]:
@@ -237,6 +237,6 @@ def _likeliest_header(readings: list[tuple[int, str, list[str]]]) -> tuple[int, 
     return max(readings, key=rank)
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct_names(names: list[str]) -> list[str]:
     """Numbers a name that is repeated, so that no column hides another."""
     return [f"{name}.{number}" if name in names[:number] else name for number, name in enumerate(names)]

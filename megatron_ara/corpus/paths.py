@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
@@ -12,7 +12,6 @@ from megatron_ara.common.progress import note
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_KNOWN = f"a corpus file ends in {', '.join(FORMATS)}, then perhaps in {', '.join(COMPRESSIONS)}"
 _DESCRIPTION = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)(\.(md|txt|json))?|.+\.(manifest\.json|bad\.jsonl)")
 
 
@@ -24,30 +23,31 @@ def format_of(file: Path) -> str:
     return (file.with_suffix("") if compression_of(file) else file).suffix.lower()
 
 
-def find_files(paths: Iterable[str]) -> list[Path]:
+def find_files(paths: Iterable[str], formats: Sequence[str] = FORMATS) -> list[Path]:
     """The files that `paths` name, sorted. One that is named twice is listed once."""
-    found = sorted(file for path in paths for file in _files_of(path))
+    found = sorted(file for path in paths for file in _files_of(path, formats))
     for file in found:
         if any("\udc80" <= character <= "\udcff" for character in str(file)):
             raise UserError(f"the name {os.fsencode(file)!r} is not UTF-8: rename the file")
     return sorted({file.resolve(): file for file in found}.values())
 
 
-def _files_of(given: str) -> list[Path]:
+def _files_of(given: str, formats: Sequence[str]) -> list[Path]:
+    known = f"a corpus file ends in {', '.join(formats)}, then perhaps in {', '.join(COMPRESSIONS)}"
     path = _download(given) if given.startswith("hf://") else str(Path(given).expanduser())
     if Path(path).is_file():
-        if format_of(Path(path)) not in FORMATS:
-            raise UserError(f"cannot tell the format of {given}: {_KNOWN}")
+        if format_of(Path(path)) not in formats:
+            raise UserError(f"cannot tell the format of {given}: {known}")
         return [Path(path)]
     matches = [path] if Path(path).is_dir() else glob.glob(path, recursive=True)  # noqa: PTH207
     if not matches:
         raise UserError(f"{given} matches no file or folder")
     files = {file for match in matches for file in _walk(Path(match)) if not _DESCRIPTION.fullmatch(file.name)}
-    unknown = {file for file in files if format_of(file) not in FORMATS}
+    unknown = {file for file in files if format_of(file) not in formats}
     if files == unknown:
-        raise UserError(f"{given} holds no corpus file: {_KNOWN}")
+        raise UserError(f"{given} holds no corpus file: {known}")
     if unknown:
-        note(f"{given}: left out {len(unknown):,} of {len(files):,} files, such as {min(unknown)}: {_KNOWN}")
+        note(f"{given}: left out {len(unknown):,} of {len(files):,} files, such as {min(unknown)}: {known}")
     return list(files - unknown)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest
 from megatron_ara.config.evaluation import Classification, MultipleChoice, OwnTask, Rows, Translation
-from megatron_ara.evaluation.arabic import LETTERS, language_of, letter_index
+from megatron_ara.corpus.arabic import LETTERS, language_of, letter_index
+from megatron_ara.corpus.rows import Row
 from megatron_ara.evaluation.leaderboard import ANSWER, CHOOSE, listing
-from megatron_ara.evaluation.rows import Row, Table
+from megatron_ara.evaluation.rows import Table
 from megatron_ara.evaluation.tasks import Choosing, Item, ItemTask, Writing, grade_translation
 
 MOST_CLASSES = 200

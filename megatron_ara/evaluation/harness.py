@@ -18,8 +18,8 @@ from lm_eval.api.model import LM
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest
 from megatron_ara.config.evaluation import Rows
+from megatron_ara.corpus.arabic import language_of
 from megatron_ara.evaluation import statistics
-from megatron_ara.evaluation.arabic import language_of
 from megatron_ara.evaluation.requests import Answer, Generation, Likelihood, Model, Request, Sampling
 from megatron_ara.evaluation.rows import Table, fetching, local_table
 from megatron_ara.evaluation.scores import Score, caveats

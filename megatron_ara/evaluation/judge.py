@@ -16,7 +16,7 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest
 from megatron_ara.common.progress import progress
 from megatron_ara.config.evaluation import Judge
-from megatron_ara.evaluation.arabic import numbers, western_digits
+from megatron_ara.corpus.arabic import numbers, western_digits
 from megatron_ara.evaluation.journal import Journal
 from megatron_ara.evaluation.statistics import percentage
 from megatron_ara.evaluation.tasks import Item, Marks

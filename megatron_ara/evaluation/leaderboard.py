@@ -9,9 +9,10 @@ from typing import Any
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.evaluation import Rows
+from megatron_ara.corpus.arabic import LETTERS, letter_index, numbers
+from megatron_ara.corpus.rows import Row
 from megatron_ara.evaluation import subsets
-from megatron_ara.evaluation.arabic import LETTERS, letter_index, numbers
-from megatron_ara.evaluation.rows import Row, hub_table, local_table
+from megatron_ara.evaluation.rows import hub_table, local_table
 from megatron_ara.evaluation.tasks import Choosing, Item, ItemTask, Writing, grade_number
 
 CHOOSE = "السؤال التالي هو سؤال متعدد الإختيارات. اختر الإجابة الصحيحة:"

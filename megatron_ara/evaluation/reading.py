@@ -1,7 +1,7 @@
 """Question answering from a SQuAD-style file: on each question's own passage, or on a long context built round it."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,10 +10,11 @@ import numpy as np
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.evaluation import QuestionAnswering
-from megatron_ara.evaluation.arabic import words
+from megatron_ara.corpus.arabic import words
+from megatron_ara.corpus.rows import Row, flattened
 from megatron_ara.evaluation.custom import description, filled
 from megatron_ara.evaluation.requests import Model
-from megatron_ara.evaluation.rows import Row, Table
+from megatron_ara.evaluation.rows import Table
 from megatron_ara.evaluation.scores import Score
 from megatron_ara.evaluation.tasks import Item, ItemTask, Record, Task, Writing, grade_overlap, shown
 
@@ -80,19 +81,6 @@ class Reading:
             analyzer="char_wb", ngram_range=(3, 4), sublinear_tf=True, preprocessor=lambda text: " ".join(words(text))
         )
         return vectorizer, vectorizer.fit_transform(self.passages)
-
-
-def flattened(row: Row) -> Iterator[Row]:
-    """SQuAD's file is one object that nests articles, paragraphs and questions; other files have a row a question."""
-    if not isinstance(articles := row.get("data"), list):
-        yield row
-        return
-    for number, article in enumerate(articles, 1):
-        place = f"{row.place}, article {number}"
-        try:
-            yield from (Row(part | asked, place) for part in article["paragraphs"] for asked in part["qas"])
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{place}: SQuAD's layout has `paragraphs`, each with a `context` and `qas`") from error
 
 
 def _answers(given: Any) -> tuple[str, ...]:

@@ -4,45 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest
 from megatron_ara.config.evaluation import Rows
-from megatron_ara.corpus.paths import find_files, format_of
-from megatron_ara.corpus.reader import Corpus, read_rows
-
-_ABSENT: Any = object()
-
-
-@dataclass(frozen=True)
-class Row:
-    """Columns are named in any letter case, and by any of the names that the published files use."""
-
-    values: dict[str, Any]
-    place: str
-    subset: str | None = None  # of a hub data set, whose rows are scored as they are
-
-    def get(self, *names: str) -> Any:
-        return next((_inside(self.values, name) for name in names if self.has(name)), None)
-
-    def has(self, name: str) -> bool:
-        return _inside(self.values, name) is not _ABSENT
-
-    def cell(self, *names: str) -> Any:
-        if not any(map(self.has, names)):
-            has = ", ".join(self.values)[:300]
-            raise self.mistake(f"no column '{names[0]}' among {has}; name it under `columns`, and put the header first")
-        return self.get(*names)
-
-    def text(self, *names: str) -> str:
-        value = self.cell(*names)
-        if self.subset is None and (value is None or isinstance(value, dict | list) or not str(value).strip()):
-            raise self.mistake(f"'{names[0]}' holds no text: fill it in, or remove the row")
-        return str(value)
-
-    def mistake(self, message: str) -> UserError:
-        return UserError(f"{self.place}: {message}")
+from megatron_ara.corpus.paths import find_files
+from megatron_ara.corpus.reader import Corpus
+from megatron_ara.corpus.rows import Row, file_rows
 
 
 @dataclass(frozen=True)
@@ -55,21 +23,10 @@ class Table:
         return digest([(row.subset, row.values) for row in self.rows])[:12]
 
 
-def _inside(value: Any, path: str) -> Any:
-    if isinstance(value, dict) and path in value:
-        return value[path]
-    if isinstance(value, list):
-        value = {str(at): inner for at, inner in enumerate(value)}
-    if not isinstance(value, dict):
-        return _ABSENT
-    folded = {key.casefold(): inner for key, inner in value.items()}
-    first, _, rest = path.casefold().partition(".")
-    return folded.get(path.casefold(), _inside(folded.get(first), rest) if rest else _ABSENT)
-
-
 def local_table(source: Rows) -> Table:
     Corpus((), encoding=source.encoding)  # refuses an unknown encoding
-    rows = [row for file in find_files([str(source.path)]) for row in _file_rows(file, source)] if source.path else []
+    files = find_files([str(source.path)]) if source.path else []
+    rows = [row for file in files for row in file_rows(file, source.encoding)]
     first = source.path or next(iter(source.line_files.values()))
     for column, file in source.line_files.items():
         lines = _lines(file, source.encoding)
@@ -84,16 +41,6 @@ def local_table(source: Rows) -> Table:
     for row in rows:
         row.values.update({wanted: row.cell(given) for wanted, given in source.columns.items()})
     return Table(rows, str(first))
-
-
-def _file_rows(file: Path, source: Rows) -> Iterator[Row]:
-    tabular = format_of(file) in (".csv", ".tsv")
-    for number, values in enumerate(read_rows(file, source.encoding), 1):
-        if not isinstance(values, dict):
-            raise UserError(f"{file}, row {number}: a row must be an object with named columns")
-        if tabular:  # an empty cell is what the hub's files call null
-            values = {column: cell if cell.strip() else None for column, cell in values.items()}
-        yield Row(values, f"{file}, row {number}")
 
 
 def _lines(file: Path, encoding: str) -> Sequence[str | int]:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatron_ara.evaluation import arabic, statistics
+from megatron_ara.corpus import arabic
+from megatron_ara.evaluation import statistics
 from megatron_ara.evaluation.requests import Generation, Likelihood, Model
 from megatron_ara.evaluation.scores import Score, caveats
 from megatron_ara.evaluation.statistics import Estimate

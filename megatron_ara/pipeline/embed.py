@@ -11,13 +11,13 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.evaluation import Rows
 from megatron_ara.config.pairs import Retrieval
 from megatron_ara.corpus.paths import find_files
+from megatron_ara.corpus.rows import Row, flattened
 from megatron_ara.encoder.contrastive import train
 from megatron_ara.encoder.embedder import Embedder
 from megatron_ara.encoder.matches import Match, apart_from, relevant, split
 from megatron_ara.encoder.retrieval import Change, changes, retrieve
 from megatron_ara.evaluation.network import number_format
-from megatron_ara.evaluation.reading import flattened
-from megatron_ara.evaluation.rows import Row, local_table
+from megatron_ara.evaluation.rows import local_table
 
 FORMAT = 1
 RECORD = "training.json"

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.corpus.rows import Row
 from megatron_ara.evaluation.judge import conversation
 from megatron_ara.evaluation.leaderboard import BENCHMARKS
-from megatron_ara.evaluation.rows import Row
 from megatron_ara.evaluation.suites import SUITES
 from tests.evaluation.models import Scripted, hub_copy, scored, write_rows
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
+from megatron_ara.corpus.arabic import language_of, letter_index, numbers, overlap
 from megatron_ara.evaluation import statistics
-from megatron_ara.evaluation.arabic import language_of, letter_index, numbers, overlap
 from megatron_ara.evaluation.scores import Score, average, english_losses
 from megatron_ara.evaluation.suites import SUITES
 from megatron_ara.evaluation.tasks import Item, grade_number, grade_translation

@@ -1,0 +1,78 @@
+"""Rows with named columns, from tables, workbooks, JSON and SQuAD's nested layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.corpus.paths import format_of
+from megatron_ara.corpus.reader import read_rows
+from megatron_ara.corpus.workbook import sheet_rows
+
+_ABSENT: Any = object()
+
+
+@dataclass(frozen=True)
+class Row:
+    """Columns are named in any letter case, and by any of the names that the published files use."""
+
+    values: dict[str, Any]
+    place: str
+    subset: str | None = None  # of a hub data set, whose rows are scored as they are
+
+    def get(self, *names: str) -> Any:
+        return next((_inside(self.values, name) for name in names if self.has(name)), None)
+
+    def has(self, name: str) -> bool:
+        return _inside(self.values, name) is not _ABSENT
+
+    def cell(self, *names: str) -> Any:
+        if not any(map(self.has, names)):
+            has = ", ".join(self.values)[:300]
+            raise self.mistake(f"no column '{names[0]}' among {has}; name it under `columns`, and put the header first")
+        return self.get(*names)
+
+    def text(self, *names: str) -> str:
+        value = self.cell(*names)
+        if self.subset is None and (value is None or isinstance(value, dict | list) or not str(value).strip()):
+            raise self.mistake(f"'{names[0]}' holds no text: fill it in, or remove the row")
+        return str(value)
+
+    def mistake(self, message: str) -> UserError:
+        return UserError(f"{self.place}: {message}")
+
+
+def _inside(value: Any, path: str) -> Any:
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    if isinstance(value, list):
+        value = {str(at): inner for at, inner in enumerate(value)}
+    if not isinstance(value, dict):
+        return _ABSENT
+    folded = {key.casefold(): inner for key, inner in value.items()}
+    first, _, rest = path.casefold().partition(".")
+    return folded.get(path.casefold(), _inside(folded.get(first), rest) if rest else _ABSENT)
+
+
+def file_rows(file: Path, encoding: str = "utf-8", sheet: str | None = None) -> Iterator[Row]:
+    kind = format_of(file)
+    for number, values in sheet_rows(file, sheet) if kind == ".xlsx" else enumerate(read_rows(file, encoding), 1):
+        if not isinstance(values, dict):
+            raise UserError(f"{file}, row {number}: a row must be an object with named columns")
+        if kind in (".csv", ".tsv", ".xlsx"):  # an empty cell is what the hub's files call null
+            values = {column: cell if cell.strip() else None for column, cell in values.items()}
+        yield Row(values, f"{file}, row {number}")
+
+
+def flattened(row: Row) -> Iterator[Row]:
+    """SQuAD's file is one object that nests articles, paragraphs and questions; other files have a row a question."""
+    if not isinstance(articles := row.get("data"), list):
+        yield row
+        return
+    for number, article in enumerate(articles, 1):
+        place = f"{row.place}, article {number}"
+        try:
+            yield from (Row(part | asked, place) for part in article["paragraphs"] for asked in part["qas"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{place}: SQuAD's layout has `paragraphs`, each with a `context` and `qas`") from error
