@@ -55,9 +55,8 @@ class Evaluator:
         if chat and not local.has_template:
             raise UserError(f"{name} has no chat template: leave out --chat, or eval.chat")
         about = {"model": fingerprint(local), "tokenizer_sha256": local.vocabulary.sha256}
-        model = SharedModel(
-            local, self.world, Journal(self.out / "answers" / f"{digest(about)[:12]}.jsonl", about), chat
-        )
+        journal = Journal(self.out / "answers" / f"{digest(about)[:12]}.jsonl", about)
+        model = SharedModel(local, chat, self.world, journal)
         scores = []
         for score, records in run_plan(self._plan, model):
             scores.append(score)
@@ -89,6 +88,7 @@ def score_model(model: str, settings: Evaluation, out: Path, world: World) -> Mo
 def run_plan(plan: "Plan", model: Model) -> Iterator[tuple[Score, list[Record]]]:
     scores: dict[str, Score] = {}
     records: list[Record]
+    plan.check_lengths(model)
     for name, step in plan.steps.items():
         if isinstance(step, tuple):
             scores[name], records = average(name, [scores[member] for member in step.members], step.missing), []

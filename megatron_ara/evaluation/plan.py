@@ -10,7 +10,8 @@ from megatron_ara.evaluation import custom
 from megatron_ara.evaluation.harness import Harness
 from megatron_ara.evaluation.judge import Judging
 from megatron_ara.evaluation.leaderboard import BENCHMARKS
-from megatron_ara.evaluation.reading import reading_tasks
+from megatron_ara.evaluation.reading import LongContext, reading_tasks
+from megatron_ara.evaluation.requests import Prompter
 from megatron_ara.evaluation.rows import local_table
 from megatron_ara.evaluation.suites import BORROWED, GATHERED, SUITES, Borrowed, Suite
 from megatron_ara.evaluation.tasks import Task, Writing
@@ -45,6 +46,11 @@ class Plan:
                 raise UserError(f"{name} needs {lack}")
         for name in settings.tasks:
             self._add(name)
+
+    def check_lengths(self, model: Prompter) -> None:
+        for step in self.steps.values():
+            if isinstance(step, LongContext):
+                step.sizes(model)
 
     def _nearest(self, name: str) -> str:
         nearest = suggest(name, [*self.settings.custom, *_OURS, *self._harness.index])

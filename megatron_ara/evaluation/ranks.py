@@ -52,12 +52,8 @@ def _answer(world: World, model: LocalModel, share: Sequence[Request]) -> list[l
 
 
 @dataclass(frozen=True)
-class SharedModel:
-    """The Model that tasks see on rank 0."""
-
+class LocalPrompter:
     local: LocalModel
-    world: World
-    journal: Journal
     chat: bool
 
     def render(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -65,6 +61,14 @@ class SharedModel:
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return list(map(len, self.local.encode(texts)))
+
+
+@dataclass(frozen=True)
+class SharedModel(LocalPrompter):
+    """The Model that tasks see on rank 0."""
+
+    world: World
+    journal: Journal
 
     def ask(self, requests: Sequence[Request], title: str) -> list[Answer]:
         keys = {request: digest([repr(field) for field in request])[:32] for request in requests}

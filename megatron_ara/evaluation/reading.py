@@ -13,7 +13,7 @@ from megatron_ara.config.evaluation import QuestionAnswering
 from megatron_ara.corpus.arabic import words
 from megatron_ara.corpus.rows import Row, flattened
 from megatron_ara.evaluation.custom import description, filled
-from megatron_ara.evaluation.requests import Model
+from megatron_ara.evaluation.requests import Model, Prompter
 from megatron_ara.evaluation.rows import Table
 from megatron_ara.evaluation.scores import Score
 from megatron_ara.evaluation.tasks import Item, ItemTask, Record, Task, Writing, grade_overlap, shown
@@ -110,8 +110,8 @@ class LongContext:
         shown = self.reading.nearest(question, context, self.retrieve) if self.retrieve else context
         return self.reading.item(question, shown)
 
-    def _contexts(self, model: Model) -> dict[int, list[int]]:
-        """For each passage, the shuffled ones among which it stands. Many questions share, and compute, one context."""
+    def sizes(self, model: Prompter) -> tuple[list[int], int]:
+        """The tokens of each passage, and those that a context has room for. Refuses a length that cannot be met."""
         reading = self.reading
         frames = model.count_tokens([shown(model, reading.item(asked, []).prompt) for asked in reading.questions])
         room = self.length - reading.settings.max_tokens - max(frames)
@@ -122,6 +122,11 @@ class LongContext:
             raise UserError(
                 f"{self.name}: with this tokenizer the passages make contexts of {span} tokens: mend `lengths`"
             )
+        return sizes, room
+
+    def _contexts(self, model: Model) -> dict[int, list[int]]:
+        """For each passage, the shuffled ones among which it stands. Many questions share, and compute, one context."""
+        sizes, room = self.sizes(model)
         draw = random.Random(self.length)
         order = draw.sample(range(len(sizes)), len(sizes))
         contexts: dict[int, list[int]] = {}

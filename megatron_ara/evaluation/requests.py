@@ -34,7 +34,9 @@ class Answer(NamedTuple):
     unfinished: bool = False  # whether a text ran into its max_tokens
 
 
-class Model(Protocol):
+class Prompter(Protocol):
+    """What a tokenizer alone can tell."""
+
     @property
     def chat(self) -> bool:
         """Whether prompts go through a chat template."""
@@ -44,4 +46,6 @@ class Model(Protocol):
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]: ...
 
+
+class Model(Prompter, Protocol):
     def ask(self, requests: Sequence[Request], title: str) -> list[Answer]: ...

@@ -8,7 +8,7 @@ import numpy as np
 
 from megatron_ara.corpus import arabic
 from megatron_ara.evaluation import statistics
-from megatron_ara.evaluation.requests import Generation, Likelihood, Model
+from megatron_ara.evaluation.requests import Generation, Likelihood, Model, Prompter
 from megatron_ara.evaluation.scores import Score, caveats
 from megatron_ara.evaluation.statistics import Estimate
 
@@ -110,7 +110,7 @@ class ItemTask:
         return Score(self.name, language, marks.metrics, len(items), failed=marks.failed, **about), records
 
 
-def shown(model: Model, prompt: str) -> str:
+def shown(model: Prompter, prompt: str) -> str:
     return model.render([{"role": "user", "content": prompt}]) if model.chat else prompt
 
 

@@ -121,7 +121,7 @@ class _Job:
             about = {"model": fingerprint(model), "tokenizer_sha256": model.vocabulary.sha256}
             journal = Journal(answers_folder(self.out) / f"{digest(about)[:12]}.jsonl", about)
             asked = self._requests.pop(name)
-            answers = SharedModel(model, self.world, journal, True).ask([r for _, r in asked], f"Answers of {name}")
+            answers = SharedModel(model, True, self.world, journal).ask([r for _, r in asked], f"Answers of {name}")
             for (at, _), answer in zip(asked, answers, strict=True):
                 if answer.truncated:
                     self.too_long.add(at)

@@ -1,5 +1,6 @@
 """`run`: every step that a recipe names, in order, skipping those that are done."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -78,7 +79,7 @@ class _Run:
         scoring = recipe.eval.tasks and only in (None, "eval")
         once(partial(self._check, training))
         if scoring:
-            once(partial(check_tasks, recipe.eval))
+            once(partial(check_tasks, recipe.eval, self._tokenizers()))
         if only in PREPARING:
             once(partial(self._prepare_only, only))
             return Outcome(True)
@@ -117,6 +118,10 @@ class _Run:
             import_extra("wandb", "wandb")
         if not begun:  # or else it is saved once it is known to continue the run
             self.folder.save_recipe(recipe)
+
+    def _tokenizers(self) -> Iterator[Path]:
+        yield self.preparation.base
+        yield self.preparation.vocabulary.folder  # extends it, if the recipe does
 
     def _prepare_only(self, step: str) -> None:
         getattr(self.preparation, PREPARING[step])

@@ -1,6 +1,7 @@
 """A run's benchmark scores: of its base, and at the end of each stage."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,13 +10,20 @@ from megatron_ara.config.evaluation import Evaluation
 from megatron_ara.engine.export import export
 from megatron_ara.engine.world import World
 from megatron_ara.evaluation.evaluate import load_plan, open_evaluator
+from megatron_ara.evaluation.local import LocalModel
+from megatron_ara.evaluation.ranks import LocalPrompter
 from megatron_ara.evaluation.scores import ModelScores, english_losses
 from megatron_ara.pipeline.folder import RunFolder
 
 
-def check_tasks(settings: Evaluation) -> None:
-    """Before training: refuse unknown tasks, data that cannot be had and a judge that does not answer."""
-    load_plan(settings, Path())  # nothing is written
+def check_tasks(settings: Evaluation, tokenizers: Iterable[Path]) -> None:
+    """Before training: refuse unknown tasks, data that cannot be had and a judge that does not answer.
+
+    Only then are `tokenizers` taken, one by one, each of which must be able to fill the long contexts.
+    """
+    plan = load_plan(settings, Path())  # nothing is written
+    for local in map(LocalModel, tokenizers):
+        plan.check_lengths(LocalPrompter(local, local.has_template and settings.chat is not False))
 
 
 def score_run(folder: RunFolder, settings: Evaluation, world: World) -> list[ModelScores]:

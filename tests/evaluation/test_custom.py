@@ -132,7 +132,8 @@ def test_long_contexts_have_their_length_and_hold_the_passage_at_any_depth(squad
 
 def test_a_length_that_the_file_cannot_fill_is_refused(squad, tmp_path):
     with pytest.raises(UserError, match=r"contexts of \d+ to 1,\d+ tokens"):
-        own(reader(), tmp_path, kind="qa", path=squad, lengths="64K")
+        own(model := reader(), tmp_path, kind="qa", path=squad, lengths=[300, "64K"])
+    assert not model.asked
     with pytest.raises(ValidationError, match="give its `lengths`"):
         own(None, tmp_path, kind="qa", path=squad, retrieve=2)
 

@@ -4,6 +4,7 @@ from megatron_ara.evaluation.local import LocalModel
 from megatron_ara.evaluation.requests import Likelihood
 from tests.evaluation.models import write_rows
 from tests.tiny import english_documents, write_recipe
+from tests.tokenizer.bases import arabic_documents
 
 
 def test_a_run_scores_its_base_and_each_stage_and_flags_what_english_lost(tmp_path, cli):
@@ -38,3 +39,14 @@ def test_a_run_scores_its_base_and_each_stage_and_flags_what_english_lost(tmp_pa
     assert json.loads(cli("eval", tmp_path / "out", "--json")[1])["models"] == models
     final = cli("eval", tmp_path / "out/hf", "--recipe", recipe, "--out", tmp_path / "final", "--json")[1]
     assert json.loads(final)["models"][0]["scores"] == models[-1]["scores"]
+
+
+def test_a_length_that_only_the_base_can_fill_is_refused_before_the_shards_are_made(tmp_path, cli):
+    passages = [text for text in arabic_documents(40) if text.strip()]
+    write_rows(tmp_path / "qa.jsonl", [{"context": text, "question": "؟", "answer": "نعم"} for text in passages])
+    task = {"kind": "qa", "path": "qa.jsonl", "lengths": 1}
+    recipe = write_recipe(tmp_path, tokenizer={"new_tokens": 64}, eval={"custom": {"long": task}})
+    length = sum(map(len, LocalModel(tmp_path / "base").encode(sorted(set(passages)))))
+    status, _, error = cli("run", recipe, f"eval.custom.long.lengths={length}")
+    assert status == 2 and "mend `lengths`" in error
+    assert (tmp_path / "out/tokenizer").is_dir() and not (tmp_path / "out/shards").exists()
