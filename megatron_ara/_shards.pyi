@@ -11,9 +11,6 @@ class Records:
     def texts(self, held_out: bool, /) -> list[str]:
         """The texts on one side of the split, without the empty ones."""
 
-    def good(self) -> list[tuple[int, int, int, int, int, str]]:
-        """Line, the record's begin and end, the quoted text's begin and end, and the text."""
-
     def bad(self) -> list[tuple[int, int, int, str]]:
         """Line, the record's begin and end, and the name of its fault."""
 

@@ -18,14 +18,6 @@ const char* name_of(Fault fault) {
   return kNames[int(fault)];
 }
 
-template <typename Test, typename Make>
-py::list select(const Records& records, Test test, Make make) {
-  py::list chosen;
-  for (const Record& record : records.all)
-    if (test(record)) chosen.append(make(record));
-  return chosen;
-}
-
 void bind_records(py::module_& module) {
   module.def("count_lines", &count_lines, WithoutGil());
   py::class_<Records>(module, "Records")
@@ -35,18 +27,11 @@ void bind_records(py::module_& module) {
       }))
       .def("__len__", [](const Records& records) { return records.all.size(); })
       .def("texts", &Records::texts)
-      .def("good",
-           [](const Records& records) {
-             return select(
-                 records, [](const Record& r) { return r.fault == Fault::none; },
-                 [](const Record& r) {
-                   return py::make_tuple(r.line, r.begin, r.end, r.value_begin, r.value_end, py::str(r.text));
-                 });
-           })
       .def("bad", [](const Records& records) {
-        return select(
-            records, [](const Record& r) { return r.fault != Fault::none; },
-            [](const Record& r) { return py::make_tuple(r.line, r.begin, r.end, name_of(r.fault)); });
+        py::list bad;
+        for (const Record& r : records.all)
+          if (r.fault != Fault::none) bad.append(py::make_tuple(r.line, r.begin, r.end, name_of(r.fault)));
+        return bad;
       });
 }
 

@@ -28,19 +28,6 @@ _REASONS = {
 }
 
 
-@dataclass(slots=True)
-class Record:
-    file: Path
-    line: int
-    text: str
-    raw: bytes  # the whole record as one line of JSON, whatever the file's format
-    text_span: tuple[int, int]
-
-    def with_text(self, text: str) -> bytes:
-        """`raw` with another text; the other fields stay byte for byte."""
-        return self.raw[: self.text_span[0]] + orjson.dumps(text) + self.raw[self.text_span[1] :]
-
-
 @dataclass(frozen=True)
 class Corpus:
     paths: tuple[str, ...]  # files, folders, globs and hf:// data sets
@@ -75,29 +62,9 @@ class Corpus:
             if tally.bad:
                 note(f"skipped {tally}")
 
-    def records(self, file: Path, advance: Callable[[int], None] | None = None) -> Iterator[Record | BadRecord]:
-        """Every record of one file, in order."""
-        tally = Tally(self, file)
-        for block in self.blocks(file):
-            records = self.parse(block)
-            bad = [record for record in records if isinstance(record, BadRecord)]
-            tally.add(len(records) - len(bad), bad)
-            yield from records
-            if advance:
-                advance(block.stored)
-        tally.close()
-
     def blocks(self, file: Path) -> Iterator[Block]:
         """One file in pieces that threads or processes can parse apart. A `Tally` then judges the bad records."""
         return read_blocks(file, self.text_key, self.encoding, self.text_unit)
-
-    def parse(self, block: Block) -> list[Record | BadRecord]:
-        records, bad = self.scan(block)
-        good = [
-            Record(block.file, block.first_line + line, text, block.content[begin:end], (left - begin, right - begin))
-            for line, begin, end, left, right, text in records.good()
-        ]
-        return sorted([*good, *bad], key=attrgetter("line"))
 
     def scan(self, block: Block) -> tuple[Records, list[BadRecord]]:
         """Parse with the GIL released, and leave the texts in native memory."""

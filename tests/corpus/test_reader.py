@@ -15,7 +15,7 @@ from pyarrow import parquet
 from megatron_ara._shards import Records
 from megatron_ara.common.errors import UserError
 from megatron_ara.corpus import formats
-from megatron_ara.corpus.reader import BadRecord, Corpus, Record, read_rows
+from megatron_ara.corpus.reader import Corpus, read_rows
 
 TEXTS = ["مرحبا بالعالم", 'قال: "نعم"، ثم; سكت\nسطر ثان', "a\u2028b\tc \\ 😀", "plain, text"]
 
@@ -40,6 +40,11 @@ def corpus_of(folder, name, content, **options):
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return Corpus((str(folder / name),), **options)
+
+
+def bad_by_line(corpus):
+    (file,) = corpus.files()
+    return {record.line: record for block in corpus.blocks(file) for record in corpus.scan(block)[1]}
 
 
 RAW = lines(TEXTS, ensure_ascii=False)
@@ -84,13 +89,7 @@ def test_bad_records_come_with_file_line_and_reason(tmp_path, capsys, monkeypatc
     good = b'{"text": "good"}'
     content = [good, b"", good + good, b'{"text": null}', rb'{"text": "\ud800"}', b'{"text": "\xff"}', b"[1]", good]
     corpus = corpus_of(tmp_path, "a.jsonl", b"\n".join([*content, b'{"text": ""}', b"[" * 9999, b'{"text": "cut']))
-    records = list(corpus.records(tmp_path / "a.jsonl"))
-    assert [(record.line, record.text) for record in records if isinstance(record, Record)] == [
-        (1, "good"),
-        (8, "good"),
-        (9, ""),
-    ]
-    bad = {record.line: record for record in records if isinstance(record, BadRecord)}
+    bad = bad_by_line(corpus)
     reasons = {
         3: "one record a line",
         4: "not a string",
@@ -109,14 +108,7 @@ def test_bad_records_come_with_file_line_and_reason(tmp_path, capsys, monkeypatc
 
 def test_table_rows_keep_their_line_numbers(tmp_path):
     corpus = corpus_of(tmp_path, "a.csv", b'id,text\n1,"two\nlines"\n2,un,quoted\n3,\xff\n4,last\n')
-    found = [(record.line, getattr(record, "text", None)) for record in corpus.records(tmp_path / "a.csv")]
-    assert found == [(2, "two\nlines"), (4, None), (5, None), (6, "last")]
-
-
-def test_a_new_text_leaves_the_other_fields_alone(tmp_path):
-    corpus = corpus_of(tmp_path, "a.jsonl", ' {"n": 1.50, "meta": {"text": NaN}, "text" : "a\\nb", "z": "\\u0627"}\r\n')
-    [record] = corpus.records(tmp_path / "a.jsonl")
-    assert record.with_text('"ب"').decode() == ' {"n": 1.50, "meta": {"text": NaN}, "text" : "\\"ب\\"", "z": "\\u0627"}'
+    assert (list(corpus.texts()), list(bad_by_line(corpus))) == (["two\nlines", "last"], [4, 5])
 
 
 @pytest.mark.parametrize("encoding", ["windows-1256", "utf-16"])
@@ -232,7 +224,8 @@ def assert_parsed_as_python_does(line):
         expected = [text.encode().decode()]
     except (ValueError, TypeError, KeyError, AttributeError):
         expected = []
-    assert [text for *_, text in Records(line, "text", 0).good()] == expected, line
+    records = Records(line, "text", 0)
+    assert (len(records) - len(records.bad()), records.texts(False)) == (len(expected), [*filter(None, expected)]), line
 
 
 VALUES = st.recursive(
