@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from megatron_ara.common.errors import UserError
 
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
 _SMALL_FILES += ["modules.json", "*sentence_*.json", "[0-9]_*/config.json"]  # an embedding model's pooling
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "[0-9]_*/model.safetensors"]
+_QUIET_SECONDS = 1
 
 
 def model_folder(model: str | Path, weights: bool = True) -> Path:
@@ -17,10 +19,23 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
         return Path(model)
     if isinstance(model, Path) or model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise UserError(f"the model folder {model} does not exist")
-    from huggingface_hub import snapshot_download
-
     with hub_errors(f"'{model}' is not a folder, and the Hugging Face hub did not give it"):
-        return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHT_FILES * weights))
+        return download(model, allow_patterns=_SMALL_FILES + _WEIGHT_FILES * weights)
+
+
+def download(repository: str, **which: Any) -> Path:
+    """A snapshot in the hub's cache. Its bars come late, so that files that are already there show none."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
+
+        def display(self, *arguments: Any, **options: Any) -> Any:  # a new title would be drawn despite the delay
+            return self.format_dict["elapsed"] >= _QUIET_SECONDS and super().display(*arguments, **options)
+
+    return Path(snapshot_download(repository, tqdm_class=LateBar, **which))
 
 
 @contextmanager
