@@ -53,6 +53,8 @@ def listed(given: Any) -> Any:
 
 def anchored(path: Path, info: ValidationInfo) -> Path:
     """Make a path absolute. The context maps an override's values, and "" for the rest, to their folder."""
+    if re.match(r"\$[{A-Za-z_]", str(path)):  # or a run would be written to a folder called $SCRATCH
+        raise ValueError(f"a recipe expands no variables: write {path} out, or give it as an override")
     folders: dict[str, Path] = info.context or {}
     folder = folders.get(str(path), folders.get("", Path.cwd()))
     climbs = len(list(takewhile("..".__eq__, path.parts)))  # taken out, since messages show the path

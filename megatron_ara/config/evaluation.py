@@ -28,6 +28,12 @@ class Rows(Section):
             raise ValueError("name the task's file with `path`")
         return self
 
+    @property
+    def wanted(self) -> list[str]:
+        """The columns by which a table's header is known."""
+        own = (getattr(self, key, None) for key in ("question", "answer", "text", "label", "source", "reference"))
+        return [*self.columns.values(), *filter(None, own)]
+
 
 class OwnTask(Rows):
     prompt: str | None = None  # {name} stands for one of the kind's fields, or for any column

@@ -1,6 +1,7 @@
 """A recipe file and its command-line overrides, to a checked Recipe or one message."""
 
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from megatron_ara.common.errors import UserError, suggest
+from megatron_ara.config.base import listed
 from megatron_ara.config.recipe import Recipe
 
 MAX_BYTES = 1 << 20
@@ -75,8 +77,8 @@ def _plain(node: yaml.Node, key: Key, name: str, origins: dict[Key, str]) -> Any
             raise UserError(f"{where}: each key must be a plain name that stands once ('{label.value}')")
         origins[(*key, label.value)] = where
         plain = _plain(value, (*key, label.value), name, origins)
-        if label.value == "<<" and isinstance(plain, dict):
-            merged |= plain
+        if label.value == "<<" and all(isinstance(part, dict) for part in listed(plain)):
+            merged = dict(ChainMap(*listed(plain)))  # of several mappings, the first wins
         else:
             own[label.value] = plain
     return merged | own

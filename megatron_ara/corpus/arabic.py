@@ -1,6 +1,7 @@
 """Reading answers: numbers by value, option letters in any spelling, and words without what does not change them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -41,6 +42,12 @@ def words(text: str) -> list[str]:
 def letter_index(label: str) -> int | None:
     """0 for A, أ or (ا), and so on. A word that only begins with such a letter is no label."""
     return _LETTER_INDEX.get(" ".join(words(label)))
+
+
+def label_key(label: str) -> str:
+    """One spelling for 1, ١ and the 1.0 that a spreadsheet writes, and for a word in any case or with a full stop."""
+    key = western_digits(unicodedata.normalize("NFKC", label)).strip().casefold()
+    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", key)
 
 
 def overlap(answer: str, references: Sequence[str]) -> tuple[float, float]:

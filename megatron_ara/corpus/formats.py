@@ -4,8 +4,9 @@ import codecs
 import csv
 import io
 import itertools
+import lzma
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -14,14 +15,15 @@ import orjson
 
 from megatron_ara._shards import count_lines
 from megatron_ara.common.errors import UserError, suggest
+from megatron_ara.corpus.header import SEARCHED_LINES, Header, find_header
 from megatron_ara.corpus.paths import compression_of, format_of
+from megatron_ara.corpus.workbook import sheet_rows
 
 TextUnit = Literal["line", "paragraph", "file"]
 
 BLOCK_BYTES = 2**20
 MAX_RECORD_BYTES = 2**28  # also the limit of a JSON array, which is parsed whole
 NOT_UTF8 = "not UTF-8: if the file has another encoding, name it with --encoding (such as windows-1256 or utf-16)"
-HEADER_SEARCH_LINES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,28 +52,34 @@ _Rows = Iterator[tuple[int, Any]]  # a line number, and the record or the BadRec
 _Pieces = Iterator[tuple[bytes, tuple[BadRecord, ...]]]
 
 
-def read_blocks(file: Path, text_key: str, encoding: str, text_unit: TextUnit) -> Iterator[Block]:
-    """With an empty `text_key`, a table needs no particular column."""
+def read_blocks(
+    file: Path, text_key: str, encoding: str, text_unit: TextUnit, wanted: Collection[str] = ()
+) -> Iterator[Block]:
+    """With an empty `text_key`, a table needs no particular column, and the `wanted` ones help to find its header."""
     with file.open("rb") as stored:
         line, used = 1, 0
         try:
-            for content, bad in _pieces(file, stored, text_key, encoding, text_unit):
+            for content, bad in _pieces(file, stored, text_key, encoding, text_unit, wanted):
                 position = file.stat().st_size if stored.closed else max(used, stored.tell())
                 yield Block(file, line, content, position - used, bad)
                 line, used = line + count_lines(content), position
         except UnicodeError as error:
             raise UserError(f"{file} is not in {encoding} ({error}): name its encoding with --encoding") from error
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, EOFError, lzma.LZMAError) as error:
             raise UserError(f"{file} is cut or damaged ({error}): fetch or write it again") from error
 
 
-def _pieces(file: Path, stored: IO[bytes], text_key: str, encoding: str, text_unit: TextUnit) -> _Pieces:
+def _pieces(
+    file: Path, stored: IO[bytes], text_key: str, encoding: str, text_unit: TextUnit, wanted: Collection[str]
+) -> _Pieces:
     kind = format_of(file)
-    if kind == ".parquet":
-        return _as_json(file, _parquet_rows(file, stored, text_key))
+    if kind in (".parquet", ".arrow"):
+        return _as_json(file, _arrow_rows(file, stored, text_key))
+    if kind == ".xlsx":
+        return _as_json(file, sheet_rows(file, None, text_key, wanted))
     chunks = _whole_lines(file, _as_utf8(file, stored, encoding))
     if kind in (".csv", ".tsv"):
-        return _as_json(file, _table_rows(file, _lines(chunks, newline=""), text_key))
+        return _as_json(file, _table_rows(file, _lines(chunks, newline=""), text_key, wanted))
     if kind == ".txt":
         return _as_json(file, _text_rows(file, _lines(chunks, newline=None), text_key, text_unit))
     first = next(chunks, b"")
@@ -83,7 +91,9 @@ def _pieces(file: Path, stored: IO[bytes], text_key: str, encoding: str, text_un
 
 
 def _as_utf8(file: Path, stream: Any, encoding: str) -> IO[bytes]:
-    if compression := compression_of(file):
+    if (compression := compression_of(file)) == "xz":
+        stream = lzma.LZMAFile(stream)
+    elif compression:
         import pyarrow
 
         stream = io.BufferedReader(pyarrow.input_stream(stream, compression=compression))
@@ -141,6 +151,13 @@ def _as_json(file: Path, rows: _Rows) -> _Pieces:
     yield bytes(content), tuple(bad)
 
 
+def json_fault(error: orjson.JSONDecodeError) -> str:
+    """Shows the text at the fault, which tells of a NaN, a comment or a code fence better than the parser's words."""
+    there = error.doc[error.pos : error.pos + 20].partition("\n")[0].strip()
+    mend = ": write null for a missing value" if there.startswith(("NaN", "Infinity")) else ""
+    return NOT_UTF8 if "UTF-8" in error.msg else f"not valid JSON at {there!r} ({error.msg}){mend}"
+
+
 def _array_rows(file: Path, chunks: Iterable[bytes]) -> _Rows:
     content = bytearray()
     for chunk in chunks:
@@ -149,20 +166,25 @@ def _array_rows(file: Path, chunks: Iterable[bytes]) -> _Rows:
     try:
         value = orjson.loads(content)
     except orjson.JSONDecodeError as error:
-        raise UserError(f"{file} is {NOT_UTF8 if 'UTF-8' in error.msg else f'not JSON: {error}'}") from error
+        raise UserError(f"{file}, line {error.lineno}: {json_fault(error)}") from error
     return enumerate(value if isinstance(value, list) else [value], 1)
 
 
-def _parquet_rows(file: Path, stored: IO[bytes], text_key: str) -> _Rows:
-    from pyarrow import parquet
+def _arrow_rows(file: Path, stored: IO[bytes], text_key: str) -> _Rows:
+    """Parquet, or the Arrow stream that `datasets` saves."""
+    from pyarrow import ipc, parquet
 
-    table = parquet.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False)
-    if text_key and text_key not in (names := table.schema_arrow.names):
+    if format_of(file) == ".arrow":
+        batches = ipc.open_stream(stored)
+        names = batches.schema.names
+    else:
+        table = parquet.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False)
+        stored.seek(0)  # away from the footer, so that progress starts at nothing
+        batches, names = table.iter_batches(batch_size=256, use_threads=False), table.schema_arrow.names
+    if text_key and text_key not in names:
         raise UserError(
             f"{file} has no column '{text_key}': name the text's with --text-key; {suggest(text_key, names)}"
         )
-    stored.seek(0)  # away from the footer, so that progress starts at nothing
-    batches = table.iter_batches(batch_size=256, use_threads=False)
     return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
@@ -180,12 +202,17 @@ def _text_rows(file: Path, lines: Iterator[str], text_key: str, unit: TextUnit) 
             _limit(file, size := size + len(line))
 
 
-def _table_rows(file: Path, lines: Iterator[str], text_key: str) -> _Rows:
+def _table_rows(file: Path, lines: Iterator[str], text_key: str, wanted: Collection[str]) -> _Rows:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    top = list(itertools.islice(lines, SEARCHED_LINES))
     if not any(line.strip() for line in top):
         return
-    header_line, separator, names = _find_header(file, top, text_key)
+    separators = "\t,;|" if format_of(file) == ".tsv" else ",;\t|"
+    readings = [
+        Header(number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
+        for (number, line), separator in itertools.product(enumerate(top, 1), separators)
+    ]
+    header_line, separator, names = find_header(file, readings, text_key, wanted)
     spaced = f"{separator} " in top[header_line - 1]
     rows = csv.reader(
         itertools.chain(top[header_line:], lines), delimiter=separator, strict=True, skipinitialspace=spaced
@@ -203,40 +230,3 @@ def _table_rows(file: Path, lines: Iterator[str], text_key: str) -> _Rows:
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise UserError(f"{file}, line {line}: {error}; close the quotes, and double any inside a cell") from error
-
-
-def _find_header(file: Path, top: list[str], text_key: str) -> tuple[int, str, list[str]]:
-    """The line that names the columns, its separator, and the names. A title may stand above it."""
-    separators = "\t,;|" if format_of(file) == ".tsv" else ",;\t|"
-    readings = [
-        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
-        for (number, line), separator in itertools.product(enumerate(top, 1), separators)
-    ]
-    if not text_key:
-        number, separator, names = likeliest_header(readings)
-        return number, separator, distinct_names(names)
-    for number, separator, names in readings:
-        folded = [name.casefold() for name in names]
-        if text_key.casefold() in folded:
-            if text_key not in names:
-                names[folded.index(text_key.casefold())] = text_key
-            if names.count(text_key) > 1:
-                raise UserError(f"{file}, line {number}: two columns are called '{text_key}'; rename one")
-            return number, separator, distinct_names(names)
-    first = next(line.strip() for line in top if line.strip())
-    raise UserError(f"{file} has no column '{text_key}': name the text's with --text-key; it begins {first[:100]!r}")
-
-
-def likeliest_header(readings: list[tuple[int, str, list[str]]]) -> tuple[int, str, list[str]]:
-    """The first line with two names, read with the separator that gives it most; or else the first with one."""
-
-    def rank(reading: tuple[int, str, list[str]]) -> tuple[int, int, int]:
-        names = sum(map(bool, reading[2]))
-        return min(names, 2), -reading[0], names
-
-    return max(readings, key=rank)
-
-
-def distinct_names(names: list[str]) -> list[str]:
-    """Numbers a name that is repeated, so that no column hides another."""
-    return [f"{name}.{number}" if name in names[:number] else name for number, name in enumerate(names)]

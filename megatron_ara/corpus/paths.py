@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.hub import hub_errors
+from megatron_ara.common.hub import download, hub_errors
 from megatron_ara.common.progress import note
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_DESCRIPTION = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)(\.(md|txt|json))?|.+\.(manifest\.json|bad\.jsonl)")
+FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".xlsx", ".txt")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_OFTEN_BESIDE = (".xlsx", ".arrow", ".xz")  # a corpus, as its notes, cache or download
+_DESCRIPTION = re.compile(
+    r"(?i)(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.(md|txt|json))?|.+\.(manifest\.json|bad\.jsonl)"
+)
 
 
 def compression_of(file: Path) -> str | None:
@@ -48,7 +51,11 @@ def _files_of(given: str, formats: Sequence[str]) -> list[Path]:
         raise UserError(f"{given} holds no corpus file: {known}")
     if unknown:
         note(f"{given}: left out {len(unknown):,} of {len(files):,} files, such as {min(unknown)}: {known}")
-    return list(files - unknown)
+    files -= unknown
+    beside = {file for file in files if file.suffix.lower() in _OFTEN_BESIDE}
+    if beside and beside != files:
+        note(f"{given}: left out {len(beside):,} files, such as {min(beside)}: name them apart if they are wanted")
+    return list(files - beside or files)
 
 
 def _walk(path: Path) -> Iterator[Path]:
@@ -57,6 +64,9 @@ def _walk(path: Path) -> Iterator[Path]:
         return
     if (path / "clean.json").is_file() and (path / "kept").is_dir():  # what `clean` wrote, beside what it dropped
         path /= "kept"
+    if (path / "state.json").is_file() and (saved := list(path.glob("data-*.arrow"))):  # by datasets' save_to_disk
+        yield from saved
+        return
     for entry in os.scandir(path):
         if not entry.name.startswith((".", "__MACOSX")):
             yield from _walk(Path(entry.path))
@@ -67,10 +77,8 @@ def _download(address: str) -> str:
     match = re.fullmatch(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*?)/?", address)
     if not match:
         raise UserError(f"{address}: write a data set as hf://datasets/OWNER/NAME[@REVISION][/FOLDER_OR_GLOB]")
-    from huggingface_hub import snapshot_download
-
     name, revision, inside = match.groups()
     patterns = [inside.replace("**/", "*"), f"{inside}/*"] if inside else None
     with hub_errors(f"the Hugging Face hub did not give {address}"):
-        folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
-    return str(Path(folder, inside))
+        folder = download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
+    return str(folder / inside)

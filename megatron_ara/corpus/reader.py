@@ -1,7 +1,8 @@
 """The one reader of corpora: files to records, with bad ones accounted for and a share held out."""
 
+import codecs
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -12,7 +13,7 @@ import orjson
 from megatron_ara._shards import Records
 from megatron_ara.common.errors import UserError, suggest
 from megatron_ara.common.progress import note
-from megatron_ara.corpus.formats import NOT_UTF8, BadRecord, Block, TextUnit, read_blocks
+from megatron_ara.corpus.formats import NOT_UTF8, BadRecord, Block, TextUnit, json_fault, read_blocks
 from megatron_ara.corpus.paths import find_files
 
 _ALWAYS_TOLERATED = 10  # bad records in a file, however short it is
@@ -79,17 +80,17 @@ class Corpus:
         return _REASONS[fault].format(key=self.text_key)
 
 
-def read_rows(file: Path, encoding: str = "utf-8") -> Iterator[Any]:
+def read_rows(file: Path, encoding: str = "utf-8", wanted: Collection[str] = ()) -> Iterator[Any]:
     """The rows of a file that need not have a text key, such as a benchmark. A bad one is an error."""
-    for block in read_blocks(file, "", encoding, "line"):
+    for block in read_blocks(file, "", encoding, "line", wanted):
         for bad in block.bad:
             raise UserError(f"{file}, line {bad.line}: {bad.reason}")
         for line, raw in enumerate(block.content.split(b"\n"), block.first_line):
             try:
                 if raw.strip():
-                    yield orjson.loads(raw)
+                    yield orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
             except orjson.JSONDecodeError as error:
-                raise UserError(f"{file}, line {line}: {error.msg}") from error
+                raise UserError(f"{file}, line {line}: {json_fault(error)}") from error
 
 
 class Tally:

@@ -1,6 +1,6 @@
 """Rows with named columns, from tables, workbooks, JSON and SQuAD's nested layout."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,9 +55,12 @@ def _inside(value: Any, path: str) -> Any:
     return folded.get(path.casefold(), _inside(folded.get(first), rest) if rest else _ABSENT)
 
 
-def file_rows(file: Path, encoding: str = "utf-8", sheet: str | None = None) -> Iterator[Row]:
+def file_rows(
+    file: Path, encoding: str = "utf-8", sheet: str | None = None, wanted: Collection[str] = ()
+) -> Iterator[Row]:
     kind = format_of(file)
-    for number, values in sheet_rows(file, sheet) if kind == ".xlsx" else enumerate(read_rows(file, encoding), 1):
+    rows = sheet_rows(file, sheet, "", wanted) if kind == ".xlsx" else enumerate(read_rows(file, encoding, wanted), 1)
+    for number, values in rows:
         if not isinstance(values, dict):
             raise UserError(f"{file}, row {number}: a row must be an object with named columns")
         if kind in (".csv", ".tsv", ".xlsx"):  # an empty cell is what the hub's files call null

@@ -2,15 +2,17 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from megatron_ara.common.errors import UserError, suggest
-from megatron_ara.corpus.formats import HEADER_SEARCH_LINES, distinct_names, likeliest_header
+from megatron_ara.corpus.header import SEARCHED_LINES, Header, find_header
 
 
-def sheet_rows(file: Path, sheet: str | None = None) -> Iterator[tuple[int, dict[str, str]]]:
+def sheet_rows(
+    file: Path, sheet: str | None = None, text_key: str = "", wanted: Collection[str] = ()
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Each filled row's number and cells. A title may stand above the header; a formula gives its stored value."""
     import openpyxl
 
@@ -18,7 +20,7 @@ def sheet_rows(file: Path, sheet: str | None = None) -> Iterator[tuple[int, dict
         with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it cannot keep
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         try:
-            yield from _under_header(_filled_rows(_chosen(file, book.worksheets, sheet)))
+            yield from _under_header(file, _filled_rows(_chosen(file, book.worksheets, sheet)), text_key, wanted)
         finally:
             book.close()
     except UserError:
@@ -35,7 +37,8 @@ def _chosen(file: Path, sheets: list[Any], name: str | None) -> Any:
         return titled[name]
     filled = [sheet for sheet in sheets if sheet.sheet_state == "visible" and any(_filled_rows(sheet))]
     if len(filled) > 1:
-        raise UserError(f"{file} has the sheets {', '.join(each.title for each in filled)}: name one with --sheet")
+        titles = ", ".join(each.title for each in filled)
+        raise UserError(f"{file} has the sheets {titles}: keep one or, for an encoder, name one with --sheet")
     return (filled or sheets)[0]
 
 
@@ -49,11 +52,13 @@ def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
             yield number, cells
 
 
-def _under_header(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, dict[str, str]]]:
-    if not (top := list(itertools.islice(rows, HEADER_SEARCH_LINES))):
+def _under_header(
+    file: Path, rows: Iterator[tuple[int, list[str]]], text_key: str, wanted: Collection[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    if not (top := list(itertools.islice(rows, SEARCHED_LINES))):
         return
-    header, _, names = likeliest_header([(number, "", [cell.strip() for cell in cells]) for number, cells in top])
-    names = distinct_names(names)
+    readings = [Header(number, "", [cell.strip() for cell in cells]) for number, cells in top]
+    header, _, names = find_header(file, readings, text_key, wanted)
     for number, cells in itertools.chain(top, rows):
         if number > header:
             yield number, dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))

@@ -25,7 +25,7 @@ from megatron_ara.common.progress import progress
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.posttraining import Columns, RowSource
 from megatron_ara.corpus.executors import default_workers, ordered_map
-from megatron_ara.corpus.formats import NOT_UTF8, BadRecord, Block, read_blocks
+from megatron_ara.corpus.formats import BadRecord, Block, json_fault, read_blocks
 from megatron_ara.corpus.reader import Corpus, Tally
 from megatron_ara.data.chat_encoding import ChatEncoder, Marked
 from megatron_ara.data.chat_shards import BAD, FACTS, STEM, ChatManifest
@@ -127,11 +127,11 @@ def _row(raw: bytes) -> object:
     try:
         return orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
-        raise BadRowError(NOT_UTF8 if "UTF-8" in error.msg else f"not valid JSON: {error.msg}") from error
+        raise BadRowError(json_fault(error)) from error
 
 
 def _blocks(source: RowSource, file: Path) -> Iterator[Block]:
-    return read_blocks(file, "", source.encoding, "line")
+    return read_blocks(file, "", source.encoding, "line", Layout(source.columns).keys)
 
 
 def holds_pairs(source: RowSource) -> bool:

@@ -72,6 +72,10 @@ class Layout:
         self._found: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self.used: set[str] = set()  # "part=key"
 
+    @property
+    def keys(self) -> list[str]:
+        return [key for keys in self._keys.values() for key in keys]
+
     def parts(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, dict):
             return {"messages": row} if isinstance(row, list) else {}

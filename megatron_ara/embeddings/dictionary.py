@@ -5,9 +5,11 @@ from itertools import dropwhile
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.corpus.header import SEARCHED_LINES
 from megatron_ara.tokenizer.script import ARABIC
 
 _SEPARATORS = "\t,;| "
+_LANGUAGES = ("english", "en", "arabic", "ar")  # in a header, they choose among more than two columns
 
 
 def read_dictionary(file: Path) -> list[tuple[str, str]]:
@@ -21,14 +23,17 @@ def read_dictionary(file: Path) -> list[tuple[str, str]]:
     best = max(readings, key=lambda pairs: sum(map(_is_translation, pairs)))
     pairs = list(dropwhile(lambda pair: not _is_translation(pair), best))
     if 2 * len(pairs) <= sum(bool(ARABIC.search(line)) for line in lines):
-        raise UserError(f"{file} is not a dictionary: each line needs an English word, a tab and an Arabic word")
+        mend = "each line needs an English word, a tab and an Arabic word; more columns need a header: English, Arabic"
+        raise UserError(f"{file} is not a dictionary: {mend}")
     return pairs
 
 
 def _two_cell_rows(lines: list[str], separator: str) -> list[tuple[str, str]]:
     # A line at a time, so that a stray quotation mark cannot swallow the lines after it.
-    cells = (next(csv.reader([line], delimiter=separator)) for line in lines)
-    rows = ([cell.strip() for cell in row if cell.strip()] for row in cells)
+    cells = [[cell.strip() for cell in next(csv.reader([line], delimiter=separator))] for line in lines]
+    named = ([at for at, cell in enumerate(row) if cell.casefold() in _LANGUAGES] for row in cells[:SEARCHED_LINES])
+    columns = next((found for found in named if len(found) == 2), None)
+    rows = ([cell for at, cell in enumerate(row) if cell and (not columns or at in columns)] for row in cells)
     return [(row[0], row[1]) for row in rows if len(row) == 2]
 
 

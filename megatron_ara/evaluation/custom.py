@@ -1,6 +1,7 @@
 """A user's own multiple-choice, classification or translation file, as a task."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from string import ascii_uppercase
@@ -9,7 +10,7 @@ from typing import Any
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest
 from megatron_ara.config.evaluation import Classification, MultipleChoice, OwnTask, Rows, Translation
-from megatron_ara.corpus.arabic import LETTERS, language_of, letter_index
+from megatron_ara.corpus.arabic import LETTERS, label_key, language_of, letter_index
 from megatron_ara.corpus.rows import Row
 from megatron_ara.evaluation.leaderboard import ANSWER, CHOOSE, listing
 from megatron_ara.evaluation.rows import Table
@@ -62,8 +63,8 @@ def _options(row: Row, columns: Sequence[str]) -> list[str]:
 
 _READINGS: dict[str, Callable[[str, list[str]], int | None]] = {
     "letter": lambda answer, _: letter_index(answer),
-    "index": lambda answer, _: int(answer) if answer.isdecimal() else None,
-    "number": lambda answer, _: int(answer) - 1 if answer.isdecimal() else None,
+    "index": lambda answer, _: int(key) if (key := label_key(answer)).isdecimal() else None,
+    "number": lambda answer, _: int(key) - 1 if (key := label_key(answer)).isdecimal() else None,
     "text": lambda answer, options: options.index(answer) if answer in options else None,
 }
 
@@ -91,18 +92,20 @@ def _golds(settings: MultipleChoice, rows: Sequence[Row], options: Sequence[list
 
 def classification(name: str, settings: Classification, table: Table) -> ItemTask:
     given = [row.text(settings.label).strip() for row in table.rows]
-    spellings = settings.labels or {label: label for label in sorted(set(given), reverse=True)}
-    wording = {label.casefold(): words for label, words in spellings.items()}
+    counts = Counter(given)
+    rarest_first = sorted(sorted(counts, reverse=True), key=counts.__getitem__)  # so the usual spelling is kept
+    spellings = settings.labels or {label: label for label in rarest_first}
+    wording = {label_key(label): words for label, words in spellings.items()}
     classes = tuple(sorted(set(wording.values())))
     if not 2 <= len(classes) <= MOST_CLASSES or not all(classes):
         count = f"{len(classes):,} labels, where a task takes 2 to {MOST_CLASSES} that are not empty"
         raise UserError(f"{table.origin}: '{settings.label}' has {count}: name their column with `label`")
     template, items = settings.prompt or _CLASSIFY, []
     for row, label in zip(table.rows, given, strict=True):
-        if label.casefold() not in wording:
+        if label_key(label) not in wording:
             raise row.mistake(f"the label '{label}' is not under `labels`")
         prompt = filled(template, row, text=row.text(settings.text), labels="، ".join(classes))
-        items.append(Item(prompt, classes, classes.index(wording[label.casefold()])))
+        items.append(Item(prompt, classes, classes.index(wording[label_key(label)])))
     return ItemTask(name, items, Choosing(space=True, classes=True), description(settings, template, table))
 
 

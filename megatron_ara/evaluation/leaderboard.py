@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.evaluation import Rows
-from megatron_ara.corpus.arabic import LETTERS, letter_index, numbers
+from megatron_ara.corpus.arabic import LETTERS, label_key, letter_index, numbers
 from megatron_ara.corpus.rows import Row
 from megatron_ara.evaluation import subsets
 from megatron_ara.evaluation.rows import hub_table, local_table
@@ -32,9 +32,14 @@ def _gold_letter(row: Row, labels: Sequence[str], *columns: str) -> int:
 
 
 def _gold_index(row: Row, count: int, column: str) -> int:
-    if not (given := row.text(column).strip()).isdecimal() or int(given) >= count:
+    if not (given := label_key(row.text(column))).isdecimal() or int(given) >= count:
         raise row.mistake(f"the answer '{given}' is not a number from 0 to {count - 1}")
     return int(given)
+
+
+def _is_example(row: Row) -> bool:
+    """As ArabicMMLU marks those for few-shot prompts."""
+    return label_key(str(row.get("is_few_shot"))) in ("1", "true")
 
 
 def _five_options(row: Row, opening: str) -> Item:
@@ -126,7 +131,7 @@ class Benchmark:
         return ItemTask(name, items, self.method, about | {"subset": bool(notes), "notes": notes})
 
     def _local_items(self, rows: Sequence[Row]) -> tuple[list[Item], tuple[str, ...]]:
-        tests = [row for row in rows if row.get("is_few_shot") not in (1, "1")]  # ArabicMMLU marks its examples so
+        tests = [row for row in rows if not _is_example(row)]
         items = [replace(self.item(row), subset=self._subset(row)) for row in tests]
         notes = [f"a local file of {len(items):,} items, which may be a subset of the benchmark"]
         if named := [item for item in items if item.subset]:

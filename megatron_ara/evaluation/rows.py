@@ -26,7 +26,7 @@ class Table:
 def local_table(source: Rows) -> Table:
     Corpus((), encoding=source.encoding)  # refuses an unknown encoding
     files = find_files([str(source.path)]) if source.path else []
-    rows = [row for file in files for row in file_rows(file, source.encoding)]
+    rows = [row for file in files for row in file_rows(file, source.encoding, wanted=source.wanted)]
     first = source.path or next(iter(source.line_files.values()))
     for column, file in source.line_files.items():
         lines = _lines(file, source.encoding)

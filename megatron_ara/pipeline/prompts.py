@@ -36,7 +36,7 @@ def read_prompts(paths: Sequence[str], columns: Columns, encoding: str = "utf-8"
     """In a text file each line is a prompt."""
     layout, found = Layout(columns), []
     for file in Corpus(tuple(paths), encoding=encoding).files():
-        for number, row in enumerate(read_rows(file, encoding), 1):
+        for number, row in enumerate(read_rows(file, encoding, layout.keys), 1):
             place, bare = f"{file}, row {number}", row[""] if format_of(file) == ".txt" else row
             try:
                 found.append(

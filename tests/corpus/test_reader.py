@@ -3,9 +3,11 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import re
 
+import openpyxl
 import pyarrow
 import pytest
 from hypothesis import given
@@ -36,6 +38,14 @@ def as_parquet(texts):
     return out.getvalue()
 
 
+def as_workbook(rows):
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(out)
+    return out.getvalue()
+
+
 def corpus_of(folder, name, content, **options):
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -56,6 +66,8 @@ SAME_CORPUS = {
     "two members.jsonl.gz": gzip.compress(RAW.encode()[:50]) + gzip.compress(RAW.encode()[50:]),
     "lines.json.zst": pyarrow.compress(RAW.encode(), "zstd", asbytes=True),
     "[odd].jsonl.bz2": bz2.compress(RAW.encode()),
+    "cc.jsonl.xz": lzma.compress(RAW.encode()),
+    "sheet.xlsx": as_workbook([["Collected text", "2024"], [], ["ID", "Text"], *enumerate(TEXTS)]),
     "array.json": "\ufeff" + json.dumps([{"text": text} for text in TEXTS], indent=2),
     "rows.parquet": as_parquet(TEXTS),
     "comma.csv": table(),
@@ -72,7 +84,7 @@ def test_every_form_gives_the_same_texts(name, block_bytes, tmp_path, monkeypatc
     monkeypatch.setattr(formats, "BLOCK_BYTES", block_bytes)
     used = []
     assert list(corpus_of(tmp_path, name, SAME_CORPUS[name]).texts(used.append)) == TEXTS
-    assert sum(used) == (tmp_path / name).stat().st_size or name == "rows.parquet"  # its footer is not counted
+    assert sum(used) == (tmp_path / name).stat().st_size or name in ("rows.parquet", "sheet.xlsx")  # not read in order
 
 
 @pytest.mark.parametrize(
@@ -131,6 +143,11 @@ def test_another_encoding_is_declared_and_never_guessed(name, encoding, tmp_path
     [
         ("a.jsonl.gz", gzip.compress(RAW.encode() * 50)[:-20], "cut or damaged"),
         ("a.jsonl.zst", pyarrow.compress(RAW.encode() * 50, "zstd", asbytes=True)[:-5], "cut or damaged"),
+        ("a.jsonl.xz", lzma.compress(RAW.encode() * 50)[:-20], "cut or damaged"),
+        ("a.jsonl.xz", RAW, "cut or damaged"),
+        ("a.arrow", RAW, "cut or damaged"),
+        ("a.xlsx", as_workbook([["body"], ["a"]]), "--text-key; it has 'body'"),
+        ("a.json", '[{"text": "a",\n"score": NaN}]', "line 2: not valid JSON at 'NaN}]'.*write null"),
         ("a.jsonl.gz", RAW, "cut or damaged"),
         ("a.parquet", as_parquet(TEXTS)[:-9], "cut or damaged"),
         ("a.json", '[{"text": "a"},\n{"text"', "line 2"),
@@ -164,6 +181,23 @@ def test_folders_and_globs(tmp_path, capsys):
         Corpus((str(tmp_path), f"{tmp_path}/*.parquet")).files()
 
 
+def test_a_download_or_a_workbook_counts_only_in_a_folder_with_nothing_else(tmp_path, capsys):
+    corpus_of(tmp_path, "ar.txt.xz", lzma.compress(b"packed"))
+    assert list(Corpus((str(tmp_path),)).texts()) == ["packed"]
+    corpus_of(tmp_path, "ar.txt", "unpacked")
+    assert list(Corpus((str(tmp_path),)).texts()) == ["unpacked"]
+    assert "ar.txt.xz" in capsys.readouterr().err
+
+
+def test_a_folder_that_datasets_saved_is_read_without_its_caches(tmp_path):
+    import datasets
+
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": TEXTS})).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "changed"})
+    assert any(tmp_path.glob("train/cache-*.arrow"))
+    assert list(Corpus((str(tmp_path),)).texts()) == TEXTS
+
+
 def test_what_clean_dropped_is_not_read(tmp_path):
     for name in ["kept/a.jsonl", "dropped/a.jsonl", "clean.json"]:
         corpus_of(tmp_path, name, lines([name]))
@@ -173,7 +207,7 @@ def test_what_clean_dropped_is_not_read(tmp_path):
 def test_a_data_set_on_the_hub(tmp_path, monkeypatch):
     from huggingface_hub.utils import filter_repo_objects
 
-    def download(name, repo_type, revision, allow_patterns):
+    def download(name, repo_type, revision, allow_patterns, tqdm_class):
         assert (name, repo_type, revision) == ("owner/name", "dataset", "v1")
         for file in filter_repo_objects(
             ["ar/train/0.parquet", "ar/0.parquet", "en/0.parquet"], allow_patterns=allow_patterns
@@ -211,6 +245,17 @@ def test_rows_need_no_text_key(tmp_path):
     assert list(read_rows(tmp_path / "a.csv")) == [
         {"question": "كم, تقريبا, هنا, الآن", "option": "٤", "option.2": "٥"}
     ]
+
+
+@pytest.mark.parametrize("above", ["", "Prompts\n\n", "Exported, March 2024\n", "sep=,\n"])
+def test_a_wanted_name_marks_the_header(above, tmp_path):
+    corpus_of(tmp_path, "a.csv", f"{above}Prompt\nأ; ب\nج\tد\n")
+    assert list(read_rows(tmp_path / "a.csv", wanted=["prompt"])) == [{"Prompt": "أ; ب"}, {"Prompt": "ج\tد"}]
+
+
+def test_rows_of_files_that_were_joined_with_their_marks(tmp_path):
+    corpus_of(tmp_path, "a.jsonl", SAME_CORPUS["joined.jsonl"])
+    assert [row["text"] for row in read_rows(tmp_path / "a.jsonl")] == TEXTS
 
 
 def test_a_file_name_that_is_not_utf8(tmp_path):

@@ -63,6 +63,7 @@ def test_weights_by_hand(weighting, first):
         "My words\n\nEnglish\tArabic\n" + TSV + "\t\n",
         "English,Arabic\n" + "".join(f'"{english}", {arabic}\n' for english, arabic in PAIRS),
         "".join(f"{arabic};{english};\n" for english, arabic in PAIRS),
+        "id,Arabic,kind,English\n" + "".join(f"7,{arabic},noun,{english}\n" for english, arabic in PAIRS),
     ],
 )
 def test_a_dictionary_reads_the_same_however_it_was_saved(tmp_path, text):

@@ -19,7 +19,14 @@ def own(model, folder, **task):
 @pytest.mark.parametrize("score", ["letter", "text"])
 @pytest.mark.parametrize(
     "answer",
-    [lambda _, at: at, lambda _, at: str(at + 1), lambda _, at: "abc"[at], lambda _, at: "ابج"[at], list.__getitem__],
+    [
+        lambda _, at: at,
+        lambda _, at: float(at),
+        lambda _, at: str(at + 1),
+        lambda _, at: "abc"[at],
+        lambda _, at: "ابج"[at],
+        list.__getitem__,
+    ],
 )
 def test_every_way_of_writing_the_answer_gives_the_same_gold(answer, score, tmp_path):
     rows = [{"question": text, "choices": options, "answer": answer(options, at)} for text, options, at in QUESTIONS]
@@ -52,6 +59,8 @@ def test_an_empty_option_is_not_shown_and_does_not_move_the_answer(tmp_path):
         ("\ufeff" + REVIEWS.replace("\n", "\r\n\r\n"), "utf-8"),
         (REVIEWS.replace(",", "; ").title(), "utf-8"),
         (REVIEWS, "windows-1256"),
+        ("Reviews, March 2024\n" + REVIEWS.replace("1\n", "1.0\n"), "utf-8"),
+        (REVIEWS.replace("-1", "−١"), "utf-8"),
     ],
 )
 def test_classification_by_hand_from_a_file_as_people_save_it(content, encoding, tmp_path):
@@ -76,6 +85,13 @@ def test_mistakes_are_named(settings, message, tmp_path):
     (file := tmp_path / "a.csv").write_text(REVIEWS, encoding="utf-8")
     with pytest.raises(UserError, match=message):
         own(None, tmp_path, kind="classification", path=file, **settings)
+
+
+def test_stray_spellings_of_a_label_are_one_class(tmp_path):
+    labels = ["good", "GOOD", "good.", "good", "bad"]
+    file = write_rows(tmp_path / "a.jsonl", [{"text": "نص", "label": label} for label in labels])
+    _, records = own(Scripted(lambda _: -1), tmp_path, kind="classification", path=file)["mine"]
+    assert records[0]["choices"] == ("bad", "good") and [record["gold"] for record in records] == [1, 1, 1, 1, 0]
 
 
 def test_translation_from_files_aligned_by_line(tmp_path):
