@@ -26,7 +26,7 @@ from megatron_ara.engine.checkpoint import (
     optimizer_identity,
 )
 from megatron_ara.engine.job import Job, Phase, Progress
-from megatron_ara.engine.optimizer import ShardedAdam
+from megatron_ara.engine.learner import Updater
 from megatron_ara.engine.slots import Box
 from megatron_ara.engine.tensors import TensorReader, write_tensors
 from megatron_ara.engine.world import PATIENT, World
@@ -79,7 +79,7 @@ class CheckpointStore:
     def failed(self) -> bool:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def save(self, optimizer: ShardedAdam, phase: Phase, progress: Progress) -> None:
+    def save(self, optimizer: Updater, phase: Phase, progress: Progress) -> None:
         """Returns once this rank's state is copied to the host; the rest happens in the background."""
         self.latest()
         job, folder = self.job, self.job.out / "checkpoints" / f"step-{progress.step:09d}"
@@ -102,7 +102,10 @@ class CheckpointStore:
 
     @cached_property
     def _base_dtype(self) -> str:
-        return str(Weights(self.job.model)["model.norm.weight"].dtype).removeprefix("torch.")
+        weights = Weights(self.job.model)
+        return str(weights[max(name for name in weights.shapes if name.endswith("norm.weight"))].dtype).removeprefix(
+            "torch."
+        )
 
     def _on_host(self, boxes: list[Box]) -> list[Box]:
         """Into the buffers of the save before, if they fit: new memory costs several times as much as the copy."""

@@ -19,6 +19,7 @@ from megatron_ara.engine.architecture import Architecture, read_architecture
 from megatron_ara.engine.checkpoint import MANIFEST
 from megatron_ara.engine.export import export
 from megatron_ara.engine.job import Job, Objective, Phase
+from megatron_ara.engine.loop import train
 from megatron_ara.engine.world import World
 from megatron_ara.objectives.preference import Preference
 from megatron_ara.pipeline.folder import SECTIONS, RunFolder
@@ -143,9 +144,9 @@ class Sections:
         self.folder.save_recipe(self.recipe)
 
     def _run(self, job: Job) -> bool:
-        from megatron_ara.engine.loop import train  # Megatron takes seconds to import
+        from megatron_ara.engine.trainer import build_trainer  # Megatron takes seconds to import
 
-        return train(job, self.world, self.deadline)
+        return train(job, self.world, build_trainer, self.deadline)
 
     def _after(self, name: str) -> Start:
         model = self._export(name, f"{name}/hf")
