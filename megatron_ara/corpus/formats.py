@@ -92,7 +92,7 @@ def _pieces(
 
 def _as_utf8(file: Path, stream: Any, encoding: str) -> IO[bytes]:
     if (compression := compression_of(file)) == "xz":
-        stream = lzma.LZMAFile(stream)
+        stream = lzma.LZMAFile(stream)  # noqa: SIM115 (the caller closes the file)
     elif compression:
         import pyarrow
 
