@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from megatron_ara.cli import options
+from megatron_ara.cli import heads, options
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
 from megatron_ara.config.evaluation import ScoringPrecision
 from megatron_ara.config.pairs import Retrieval
 
 commands = typer.Typer(name="encoder", help="Train encoders.", no_args_is_help=True)
+commands.add_typer(heads.commands)
 
 _USUAL = Retrieval()
 

@@ -7,6 +7,7 @@ import itertools
 import lzma
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -56,13 +57,26 @@ def read_blocks(
     file: Path, text_key: str, encoding: str, text_unit: TextUnit, wanted: Collection[str] = ()
 ) -> Iterator[Block]:
     """With an empty `text_key`, a table needs no particular column, and the `wanted` ones help to find its header."""
-    with file.open("rb") as stored:
+    with _opened(file, encoding) as stored:
         line, used = 1, 0
+        for content, bad in _pieces(file, stored, text_key, encoding, text_unit, wanted):
+            position = file.stat().st_size if stored.closed else max(used, stored.tell())
+            yield Block(file, line, content, position - used, bad)
+            line, used = line + count_lines(content), position
+
+
+def text_lines(file: Path, encoding: str) -> Iterator[str]:
+    """Every line of a file that has a layout of its own, such as CoNLL."""
+    with _opened(file, encoding) as stored:
+        for chunk in _whole_lines(file, _as_utf8(file, stored, encoding)):
+            yield from io.StringIO(chunk.decode(), newline=None)
+
+
+@contextmanager
+def _opened(file: Path, encoding: str) -> Iterator[IO[bytes]]:
+    with file.open("rb") as stored:
         try:
-            for content, bad in _pieces(file, stored, text_key, encoding, text_unit, wanted):
-                position = file.stat().st_size if stored.closed else max(used, stored.tell())
-                yield Block(file, line, content, position - used, bad)
-                line, used = line + count_lines(content), position
+            yield stored
         except UnicodeError as error:
             raise UserError(f"{file} is not in {encoding} ({error}): name its encoding with --encoding") from error
         except (OSError, ValueError, EOFError, lzma.LZMAError) as error:

@@ -27,7 +27,7 @@ class Embedder:
         self.name, self.folder, self.device, self.dtype = name, model_folder(name), best_device(), dtype
         self.model = _load(self.folder, self.device)
         if max_length:
-            if max_length > (most := _positions(self.model.transformers_model) or max_length):
+            if max_length > (most := positions(self.model.transformers_model) or max_length):
                 raise UserError(f"{name} reads at most {most:,} tokens: lower --max-length")
             self.model.max_seq_length = max_length
 
@@ -91,7 +91,7 @@ def _require_weights(folder: Path, network: Any) -> None:
         raise UserError(f"the weights in {folder} lack the tensor {min(missing)}")
 
 
-def _positions(network: Any) -> int | None:
+def positions(network: Any) -> int | None:
     """RoBERTa's positions start after its padding id."""
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     if table is None:

@@ -1,0 +1,30 @@
+"""What the three tasks learn from. Every span counts characters of the text as the user gave it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatron_ara.config.heads import TaskName
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    label: str = ""
+
+
+class Example(NamedTuple):
+    text: str
+    label: str = ""
+    spans: tuple[Span, ...] = ()  # the entities, or those of the answers that stand in the text
+    question: str = ""
+    answers: tuple[str, ...] = ()
+    split_into_words: bool = False  # spaces alone divide the words, as in CoNLL
+
+
+@dataclass(frozen=True)
+class Parts:
+    task: TaskName
+    training: list[Example]
+    validation: list[Example]
+    test: list[Example]
+    notes: list[str]  # what was mended or left out

@@ -1,0 +1,142 @@
+"""A transformers model for a task, seen as an encoder that gives features and a head that reads them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.files import read_json, write_json
+from megatron_ara.common.models import best_device, has_native_bf16
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.common.weights import Weights
+from megatron_ara.encoder.embedder import positions
+from megatron_ara.encoder.heads.tasks import Classification, Task
+from megatron_ara.encoder.heads.windows import Window, passes
+
+USUAL_LENGTH = 512
+_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}  # on a CPU, larger passes fall out of the cache
+
+
+class Network:
+    def __init__(self, folder: Path, task: Task, precision: str, trained: bool = False) -> None:
+        """Unless it is `trained`, the folder need not hold a head."""
+        self.folder, self.device = folder, best_device()
+        self.halved = has_native_bf16(self.device) if precision == "auto" else precision == "bf16"
+        self.model = _load(folder, task, trained)
+        self.head = _head_of(self.model, folder, isinstance(task, Classification))
+        self.entry: Any = self.head[0]  # the layer that the features go into
+        self.module = self.model.to(self.device)
+        self.typed = getattr(self.model.config, "type_vocab_size", 0) > 1
+
+    def length(self, wanted: int | None) -> int:
+        """The tokens of a window."""
+        most = positions(self.model.base_model)
+        if wanted and most and wanted > most:
+            raise UserError(f"{self.folder} reads at most {most:,} tokens: lower --max-length")
+        return wanted or min(USUAL_LENGTH, most or USUAL_LENGTH)
+
+    def autocast(self) -> torch.autocast:
+        """The weights' BF16 copies last until the outermost of these ends, so wrap a whole loop in one."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.halved)
+
+    def passes(self, windows: Sequence[Window]) -> Iterator[list[Window]]:
+        return passes(windows, _PASS_TOKENS[self.device.type])
+
+    def features(self, windows: Sequence[Window]) -> Tensor:
+        """What the model hands its head, at the picked tokens of one window after another."""
+        ids = [window.tokens.ids for window in windows]
+        inputs = {"input_ids": self._padded(ids, self.model.config.pad_token_id or 0)}
+        inputs["attention_mask"] = self._padded([np.ones_like(each) for each in ids], 0)
+        if self.typed:
+            inputs["token_type_ids"] = self._padded([window.tokens.types for window in windows], 0)
+        seen: list[Tensor] = []
+        with self.entry.register_forward_pre_hook(lambda _, given: seen.append(given[0])), self.autocast():
+            self.model(**inputs)
+        if seen[0].ndim == 2:  # pooled
+            return seen[0].float()
+        rows = np.concatenate([window.picked + at * seen[0].shape[1] for at, window in enumerate(windows)])
+        return seen[0].flatten(0, 1)[torch.from_numpy(rows).to(self.device)].float()
+
+    def logits(self, windows: Sequence[Window]) -> Tensor:
+        features = self.features(windows)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.head(features)
+
+    def save(self, out: Path, length: int) -> None:
+        """tokenizer.json is copied byte for byte, with the settings that its own class would have supplied."""
+        import transformers
+
+        self.model.save_pretrained(out)
+        Vocabulary(self.folder).save(out)
+        special = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).special_tokens_map
+        inputs = ["input_ids", *["token_type_ids"] * self.typed, "attention_mask"]
+        settings = special | read_json(out / "tokenizer_config.json")
+        write_json(out / "tokenizer_config.json", settings | {"model_input_names": inputs, "model_max_length": length})
+
+    def _padded(self, rows: Sequence[Any], filler: int) -> Tensor:
+        padded = pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True, padding_value=filler)
+        return padded.to(self.device, torch.long)
+
+
+def _load(folder: Path, task: Task, trained: bool) -> Any:
+    import transformers
+
+    Weights(folder)  # names a missing or cut file
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()  # that the head is new is no news
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.id2label, config.label2id = dict(enumerate(task.outputs)), task.numbers
+        config.problem_type = "single_label_classification" if isinstance(task, Classification) else None
+        if hasattr(config, "classifier_bias"):  # ModernBERT's head has none, and the features' mean goes into it
+            config.classifier_bias = True
+        model, loading = getattr(transformers, task.auto_class).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # the head of another task
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"transformers cannot load {folder}: {str(error).splitlines()[0]}") from error
+    unread = [*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]
+    if missing := [name for name in unread if trained or _in_encoder(model, name)]:
+        raise UserError(f"the weights in {folder} lack the tensor {min(missing)}, or hold it in another shape")
+    return model.eval()
+
+
+def _in_encoder(model: Any, name: str) -> bool:
+    return name.startswith(f"{model.base_model_prefix}.") and ".pooler" not in name
+
+
+@torch.no_grad()
+def _head_of(model: Any, folder: Path, pooled: bool) -> nn.Sequential:
+    """The layers after the encoder, found by watching a pass: an output layer, perhaps after a hidden one."""
+    ran: list[tuple[nn.Linear, Tensor, Tensor]] = []
+    layers = [each for name, each in model.named_modules() if type(each) is nn.Linear and not _in_encoder(model, name)]
+    hooks = [layer.register_forward_hook(lambda own, given, out: ran.append((own, given[0], out))) for layer in layers]
+    try:
+        if not model.config.is_encoder_decoder and not model.base_model.can_generate():
+            model(input_ids=torch.arange(4)[None])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not ran or ran[-1][0].bias is None or ran[-1][1].ndim != (2 if pooled else 3):
+        raise UserError(f"{folder} holds a {model.config.model_type} model: give an encoder, such as a BERT")
+    output, wanted, _ = ran[-1]
+    if len(ran) > 1 and ran[-2][0].bias is not None:
+        hidden, _, given = ran[-2]
+        between: list[nn.Module] = [nn.Tanh(), nn.ReLU(), nn.GELU()]
+        if model.config.model_type == "modernbert":
+            between = [nn.Sequential(model.head.act, model.head.norm)]
+        for layer in between:
+            if given.shape == wanted.shape and torch.equal(layer(given), wanted):
+                return nn.Sequential(hidden, layer, output)
+    return nn.Sequential(output)
