@@ -1,8 +1,16 @@
 """The recipe's keys for training: layout, optimizer, checkpoints and pretraining's stages."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from megatron_ara.config.base import Count, RecipePath, Section, Size, listed
 
@@ -26,7 +34,10 @@ Precision = Annotated[Literal["auto", "fp8", "bf16", "fp32"], BeforeValidator(la
 
 
 class Parallel(Section):
-    """How one copy of the model is spread. The ranks that are left over are data parallel."""
+    """How one copy of the model is spread. The ranks that are left over are data parallel.
+
+    A key that is absent may be chosen to suit the machine, so only those that were given are saved.
+    """
 
     tensor: int = Field(default=1, ge=1)
     pipeline: int = Field(default=1, ge=1)
@@ -36,12 +47,16 @@ class Parallel(Section):
     micro_batch: int = Field(default=1, ge=1)  # sequences in one forward pass
     recompute: int = Field(default=0, ge=0)  # layers of each pipeline stage that keep no activations
 
+    @model_serializer
+    def _given(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key in self.model_fields_set}
+
     @property
     def model_ranks(self) -> int:
         return self.tensor * self.pipeline * self.context
 
     def under(self, override: "Parallel | None") -> "Parallel":
-        return self.model_copy(update=override.model_dump(exclude_unset=True)) if override else self
+        return self.model_copy(update=override.model_dump()) if override else self
 
 
 class Optimizer(Section):
@@ -106,6 +121,7 @@ class Training(Section):
     validation: Validation = Validation()
     spikes: Spikes = Spikes()
     lora: Lora | None = None
+    triton: bool = False  # our own kernels, which have not run on a GPU
     stop_at_step: Count | None = None
 
 
@@ -137,6 +153,7 @@ class Stage(Section):
 class Pretrain(Training):
     batch_tokens: Size | None = None
     branch_from: RecipePath | None = None  # a checkpoint of another run
+    mask_rate: float = Field(default=0.3, gt=0, lt=1)  # for an encoder: the share of tokens that it predicts
     stages: list[Stage] = Field([Stage()], min_length=1, max_length=1000, validate_default=True)
 
     @field_validator("stages")

@@ -41,12 +41,21 @@ class Architecture:
     rope: dict[str, Any]  # transformers' rope_parameters
 
     @property
+    def is_encoder(self) -> bool:
+        return self.family == "modernbert"
+
+    @property
     def qkv_bias(self) -> bool:
         return self.family == "qwen2"
 
     @property
     def qk_norm(self) -> bool:
         return self.family == "qwen3"
+
+    @property
+    def layer_weights(self) -> int:
+        """In one layer's matrices."""
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn)
 
     def with_rope_theta(self, theta: float | None) -> "Architecture":
         return replace(self, rope=self.rope | {"rope_theta": theta}) if theta else self

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from megatron_ara.engine.checkpoint import Checkpoint
 
 _USE = {
-    "hf": "Load it with `AutoModelForCausalLM` and `AutoTokenizer` from transformers.",
+    "hf": "Load it with `{loader}` and `AutoTokenizer` from transformers.",
     "peft": "It is an adapter: load it with `AutoPeftModelForCausalLM` from peft.",
     "megatron": "It is a `torch_dist` checkpoint for Megatron-Core's `GPTModel`; `config.json` gives its shape.",
 }
@@ -20,13 +20,16 @@ def model_card(saved: Checkpoint, kind: str) -> str:
         for stage, done in zip(saved.stages, steps, strict=False)
     ]
     hub_base = [f"base_model: {json.dumps(saved.base_name)}"] if "/" in saved.base_name else []
+    task, loader = (
+        ("fill-mask", "AutoModelForMaskedLM") if model.is_encoder else ("text-generation", "AutoModelForCausalLM")
+    )
     lines = [
-        *["---", "language: [ar, en]", "pipeline_tag: text-generation", *hub_base, "---", ""],
+        *["---", "language: [ar, en]", f"pipeline_tag: {task}", *hub_base, "---", ""],
         f"# `{saved.base_name}`, adapted to Arabic",
         "",
         f"Made with megatron_ara {version('megatron_ara')}. Its latest training, below, took {progress.tokens:,}"
         " tokens. It has"
-        f" {model.vocabulary:,} tokens in its vocabulary and a context of {model.context:,}. {_USE[kind]}",
+        f" {model.vocabulary:,} tokens in its vocabulary and a context of {model.context:,}. {_USE[kind].format(loader=loader)}",
         "",
         "| Stage | Steps | Sequence length | Mixture |",
         "| --- | --- | --- | --- |",

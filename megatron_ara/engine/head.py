@@ -1,65 +1,139 @@
 """The output layer and the log-softmax in one, a slice of the vocabulary at a time, so the logits never exist whole."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from megatron_ara.engine.accumulation import add_product, already_summed, summed_gradient
+
 SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}  # stays in a CPU's cache; keeps a GPU busy
+KEPT_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 29}  # of a run of tokens, until its gradient is taken
+
+Slice = tuple[slice, torch.Tensor]  # rows of the matrix, and their logits
 
 
-def label_log_probs(
-    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, vocabulary: int, group: dist.ProcessGroup
-) -> torch.Tensor:
-    """log p(label) for each row of `hidden`, in FP32.
+class Softmax(Protocol):
+    """The two passes over a slice's logits. `columns` are the labels' places in it, and may lie outside."""
 
-    `weight` is this tensor rank's rows of the padded matrix; rows past `vocabulary` take no part. The gradient of
-    `hidden` is this rank's term, which the caller sums over the group.
-    """
-    first = group.rank() * len(weight)
-    return _LabelLogProbs.apply(hidden, weight, labels - first, min(len(weight), vocabulary - first), group)
+    def normaliser(self, logits: torch.Tensor) -> torch.Tensor: ...
 
-
-def _slices(
-    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, rows: int
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Each slice of rows, with its logits, each label's column in them, and whether the label is in this slice."""
-    width = max(128, SLICE_LOGITS[hidden.device.type] // max(1, len(hidden)) // 128 * 128)
-    for start in range(0, rows, width):
-        stop = min(rows, start + width)
-        columns = (labels - start).clamp(0, stop - start - 1)[:, None]
-        yield slice(start, stop), (hidden @ weight[start:stop].T).float(), columns, (labels >= start) & (labels < stop)
-
-
-class _LabelLogProbs(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, rows: int, group: dist.ProcessGroup
+    def gradient(
+        self, logits: torch.Tensor, normaliser: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor
     ) -> torch.Tensor:
-        chosen = torch.zeros(len(labels), device=hidden.device)
+        """Of the logits, which it may overwrite."""
+
+
+class PlainSoftmax:
+    def normaliser(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.float().logsumexp(1)
+
+    def gradient(
+        self, logits: torch.Tensor, normaliser: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor
+    ) -> torch.Tensor:
+        places, inside = _within(columns, logits)
+        gradient = logits.float().sub_(normaliser[:, None]).exp_().mul_(-upstream[:, None])
+        return gradient.scatter_add_(1, places, (upstream * inside)[:, None]).to(logits.dtype)
+
+
+def _within(columns: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    places = columns.clamp(0, logits.shape[1] - 1)
+    return places[:, None], places == columns
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: torch.Tensor  # this tensor rank's rows of the padded matrix
+    vocabulary: int  # rows past it take no part
+    group: dist.ProcessGroup
+    softmax: Softmax
+
+    def log_probs(self, hidden: torch.Tensor, labels: torch.Tensor, summed: bool) -> torch.Tensor:
+        """log p(label) for each row of `hidden`, in FP32. The caller sums the gradient of `hidden` over the group.
+
+        Going back, the logits are computed again, unless `summed` promises that the loss is minus the sum of the
+        results. Then their gradient is known, and is taken while the logits are at hand.
+        """
+        function = _SummedLogProbs if summed and torch.is_grad_enabled() else _LogProbs
+        return function.apply(hidden, self.weight, labels - self._first_row, self)
+
+    @property
+    def _first_row(self) -> int:
+        return self.group.rank() * len(self.weight)
+
+    def slices(self, hidden: torch.Tensor) -> Iterator[Slice]:
+        rows = min(len(self.weight), self.vocabulary - self._first_row)
+        width = max(128, SLICE_LOGITS[hidden.device.type] // max(1, len(hidden)) // 128 * 128)
+        for start in range(0, rows, width):
+            some = slice(start, min(rows, start + width))
+            yield some, hidden @ self.weight[some].T
+
+    def normalise(self, slices: Iterable[Slice], labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each label's log-probability, and the logarithm of the softmax's denominator."""
+        chosen = torch.zeros(len(labels), device=labels.device)
         normaliser = torch.full_like(chosen, -torch.inf)
-        for _, logits, columns, inside in _slices(hidden, weight, labels, rows):
-            chosen = torch.where(inside, logits.gather(1, columns)[:, 0], chosen)
-            normaliser = torch.logaddexp(normaliser, logits.logsumexp(1))
-        if group.size() > 1:
-            everyone = [chosen.new_empty(2, len(labels)) for _ in range(group.size())]
-            dist.all_gather(everyone, torch.stack([chosen, normaliser]), group=group)
+        for rows, logits in slices:
+            places, inside = _within(labels - rows.start, logits)
+            chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
+            normaliser = torch.logaddexp(normaliser, self.softmax.normaliser(logits))
+        if self.group.size() > 1:
+            everyone = [chosen.new_empty(2, len(labels)) for _ in range(self.group.size())]
+            dist.all_gather(everyone, torch.stack([chosen, normaliser]), group=self.group)
             gathered = torch.stack(everyone)
             chosen, normaliser = gathered[:, 0].sum(0), gathered[:, 1].logsumexp(0)
-        ctx.save_for_backward(hidden, weight, labels, normaliser)
-        ctx.rows = rows
-        return chosen - normaliser
+        return chosen - normaliser, normaliser
+
+    def propagate(
+        self,
+        slices: Iterable[Slice],
+        hidden: torch.Tensor,
+        labels: torch.Tensor,
+        normaliser: torch.Tensor,
+        upstream: torch.Tensor,
+    ) -> torch.Tensor:
+        """Add the matrix's gradient to its buffer, and return that of `hidden`."""
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
+        for rows, logits in slices:
+            gradient = self.softmax.gradient(logits, normaliser, labels - rows.start, upstream)
+            add_product(hidden_gradient, gradient, self.weight[rows])
+            if self.weight.requires_grad:
+                add_product(summed_gradient(self.weight)[rows], gradient.T, hidden)
+        return hidden_gradient.to(hidden.dtype)
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, _: torch.Tensor, labels: torch.Tensor, head: Head) -> torch.Tensor:
+        log_probs, normaliser = head.normalise(head.slices(hidden), labels)
+        ctx.save_for_backward(hidden, labels, normaliser)
+        ctx.head = head
+        return log_probs
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, labels, normaliser = ctx.saved_tensors
-        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for rows, logits, columns, inside in _slices(hidden, weight, labels, ctx.rows):
-            logits.sub_(normaliser[:, None]).exp_().mul_(-gradient[:, None])
-            logit_gradient = logits.scatter_add_(1, columns, (gradient * inside)[:, None]).to(hidden.dtype)
-            hidden_gradient += logit_gradient @ weight[rows]
-            if weight_gradient is not None:
-                torch.mm(logit_gradient.T, hidden, out=weight_gradient[rows])
-        return hidden_gradient.to(hidden.dtype), weight_gradient, None, None, None
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        head, (hidden, labels, normaliser) = ctx.head, ctx.saved_tensors
+        gradient = head.propagate(head.slices(hidden), hidden, labels, normaliser, upstream.contiguous())
+        return gradient, already_summed(head.weight), None, None
+
+
+class _SummedLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, head: Head) -> torch.Tensor:
+        def both_ways(hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            slices = list(head.slices(hidden))
+            log_probs, normaliser = head.normalise(slices, labels)
+            return log_probs, head.propagate(slices, hidden, labels, normaliser, torch.full_like(log_probs, -1))
+
+        runs = max(1, math.ceil(len(hidden) * len(weight) / KEPT_LOGITS[hidden.device.type]))
+        log_probs, gradients = zip(*map(both_ways, hidden.tensor_split(runs), labels.tensor_split(runs)), strict=True)
+        ctx.save_for_backward(torch.cat(gradients))
+        ctx.head = head
+        return torch.cat(log_probs)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        torch._assert_async((upstream == -1).all(), "the loss is not minus the sum of the log-probabilities")
+        return ctx.saved_tensors[0], already_summed(ctx.head.weight), None, None

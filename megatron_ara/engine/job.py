@@ -36,6 +36,10 @@ class Objective(Protocol):
     def measures(self) -> Sequence[str]:
         """What `score` returns, in order. The first is "loss"; the others are only logged."""
 
+    @property
+    def sums_log_probs(self) -> bool:
+        """Whether a row's loss is minus the sum of its log-probabilities, which spares the output layer a pass."""
+
     def draw(self, stage: int, position: Json, share: slice) -> Draw:
         """The batch after `position` ({} at first), which must not depend on the layout; only `share` of it is read."""
 

@@ -47,8 +47,8 @@ class DocumentAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         documents, ranks = packed_seq_params, self.context.size()
-        assert documents.angles is not None
-        query, key = rotate(query, documents.angles), rotate(key, documents.angles)
+        if documents.angles is not None:
+            query, key = rotate(query, documents.angles), rotate(key, documents.angles)
         if ranks > 1:
             both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=1), group=self.context)
             key, value = both[documents.order].chunk(2, dim=1)
@@ -68,10 +68,12 @@ class DocumentAttention(torch.nn.Module):
         return attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)[0].transpose(0, 1)
 
 
-def plain_layers(config: TransformerConfig, virtual_stage: int | None) -> TransformerBlockSubmodules:
+def plain_layers(
+    config: TransformerConfig, virtual_stage: int | None, layer: type, core_attention: type
+) -> TransformerBlockSubmodules:
     spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
     attention = spec.submodules.self_attention.submodules
-    attention.core_attention = DocumentAttention
+    spec.module, attention.core_attention = layer, core_attention
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = Norm

@@ -1,15 +1,14 @@
 """Which layouts and precisions a model can train in, checked before any long work."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 
-from megatron_ara.common.errors import UserError, import_extra
-from megatron_ara.common.models import has_native_bf16
-from megatron_ara.config.training import Lora, Parallel
+from megatron_ara.common.errors import UserError, install_command
+from megatron_ara.config.training import Parallel, Training
 from megatron_ara.data.packing import round_up
 from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.hardware import Machine
 
 FP8_ALIGNMENT = 16
 
@@ -18,40 +17,44 @@ FP8_ALIGNMENT = 16
 class Numerics:
     precision: str  # fp8, bf16 or fp32
     transformer_engine: bool
+    triton: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.precision == "fp32" else torch.bfloat16
 
+    @property
+    def fused_layers(self) -> bool:
+        """Whether the layers are ours. Transformer Engine then supplies only attention."""
+        return self.triton and self.precision == "fp8"
+
 
 def choose_numerics(
-    asked: str, model: Architecture, layout: Parallel, device: torch.device, lora: Lora | None = None
+    asked: str, model: Architecture, layout: Parallel, machine: Machine, settings: Training
 ) -> Numerics:
     """`auto` is FP8 where it can run, then BF16 where the hardware has it, then FP32."""
-    on_gpu = device.type == "cuda"
-    four_bits = bool(lora and lora.nf4)
-    if four_bits:
-        import_extra("bitsandbytes", "qlora")
-        if layout.model_ranks > 1:
-            raise UserError("lora.nf4 is data parallel only: set tensor, pipeline and context to 1")
-    has_engine = on_gpu and not four_bits and find_spec("transformer_engine") is not None
+    four_bits = bool(settings.lora and settings.lora.nf4)
+    if four_bits and layout.model_ranks > 1:
+        raise UserError("lora.nf4 is data parallel only: set tensor, pipeline and context to 1")
+    if settings.triton and (settings.lora or not machine.gpu):
+        raise UserError("triton: true needs an NVIDIA GPU, and its layers have no place for LoRA; remove it")
     widths = (model.hidden, model.ffn // layout.tensor, model.kv_heads * model.head_size // layout.tensor)
     obstacle = None
-    if not on_gpu:
+    if not machine.gpu:
         obstacle = "there is no NVIDIA GPU"
-    elif torch.cuda.get_device_capability(device) < (8, 9):
-        obstacle = f"{torch.cuda.get_device_name(device)} has no FP8"
+    elif not machine.fp8:
+        obstacle = f"{machine.name} has no FP8"
     elif four_bits:
         obstacle = "lora.nf4 holds the layers in four bits"
-    elif not has_engine:
-        obstacle = "Transformer Engine is not installed (pip install --no-build-isolation '.[gpu]')"
+    elif not (machine.transformer_engine or settings.triton):
+        obstacle = f"Transformer Engine is not installed ({install_command('gpu')} --no-build-isolation)"
     elif any(width % FP8_ALIGNMENT for width in widths):
         obstacle = f"the widths {widths} on a rank are not all multiples of {FP8_ALIGNMENT}"
     if asked == "fp8" and obstacle:
         raise UserError(f"precision: fp8 cannot run here, as {obstacle}; use auto, bf16 or fp32")
     if asked == "auto":
-        asked = "fp8" if not obstacle else "bf16" if has_native_bf16(device) else "fp32"
-    numerics = Numerics(asked, has_engine and asked != "fp32")
+        asked = "fp8" if not obstacle else "bf16" if machine.bf16 else "fp32"
+    numerics = Numerics(asked, machine.transformer_engine and not four_bits and asked != "fp32", settings.triton)
     if numerics.transformer_engine and model.window and layout.context > 1:
         raise UserError("parallel.context: Transformer Engine cannot divide a sliding window between ranks; use 1")
     return numerics

@@ -13,15 +13,15 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import progress as progress_bar
 from megatron_ara.engine.job import Draw, Job, Json, Progress
 from megatron_ara.engine.journal import EVENTS, Journal, open_journal
+from megatron_ara.engine.learner import Build, Learner
 from megatron_ara.engine.spikes import judge
 from megatron_ara.engine.stopping import StopRequest, stop_requests
 from megatron_ara.engine.store import CheckpointStore, open_store
-from megatron_ara.engine.trainer import Trainer, build_trainer
-from megatron_ara.engine.utilisation import device_name, flops_per_token, peak_flops
+from megatron_ara.engine.utilisation import peak_flops
 from megatron_ara.engine.world import World
 
 
-def train(job: Job, world: World, deadline: float | None = None) -> bool:
+def train(job: Job, world: World, build: Build, deadline: float | None = None) -> bool:
     """Run the job from wherever it stands. Returns False if it saved and stopped, and nothing should follow it."""
     with (
         open_journal(job, world) as journal,
@@ -35,7 +35,7 @@ def train(job: Job, world: World, deadline: float | None = None) -> bool:
             journal.event("damaged", progress.step, f"{message}; going on from step {progress.step}")
         loop = _Loop(job, world, store, journal, request)
         while progress.stage < len(job.phases) and not loop.should_stop(progress):
-            with build_trainer(job, job.phases[progress.stage], world, store.latest()) as trainer:
+            with build(job, job.phases[progress.stage], world, store.latest()) as trainer:
                 progress = loop.run_stage(trainer, progress)
         store.latest()
         finished = progress.stage == len(job.phases) and not loop.interrupted
@@ -53,7 +53,7 @@ class _Loop:
     request: StopRequest
     interrupted: bool = False  # by a signal or the time limit, as all ranks know
 
-    def run_stage(self, trainer: Trainer, progress: Progress) -> Progress:
+    def run_stage(self, trainer: Learner, progress: Progress) -> Progress:
         """Train until the stage ends, a stop is asked for, or a spike calls for a rollback."""
         phase, settings, anchor = trainer.phase, self.job.settings, progress
         self._announce(trainer, progress)
@@ -79,7 +79,7 @@ class _Loop:
                 if leaving:
                     return progress
 
-    def _step(self, trainer: Trainer, draws: Iterator[Draw], before: Progress) -> tuple[Progress, Json]:
+    def _step(self, trainer: Learner, draws: Iterator[Draw], before: Progress) -> tuple[Progress, Json]:
         settings, started, draw = self.job.settings, time.perf_counter(), next(draws)
         tally = trainer.gradients(draw.rows)
         norm = trainer.optimizer.gradient_norm()
@@ -116,17 +116,12 @@ class _Loop:
             "tokens_by_source": draw.tokens,
         }
 
-    def _utilisation(self, trainer: Trainer, draw: Draw, tokens_per_s: float) -> Json:
+    def _utilisation(self, trainer: Learner, draw: Draw, tokens_per_s: float) -> Json:
         """This rank's documents and weights stand for all."""
-        peak = peak_flops(device_name(self.world.device), trainer.phase.numerics.precision)
-        if not peak:
-            return {}
-        sizes = [(weight.numel(), weight.requires_grad) for chunk in trainer.chunks for weight in chunk.parameters()]
-        trained = sum(size for size, learns in sizes if learns) / sum(size for size, _ in sizes)
-        flops = flops_per_token(trainer.phase.architecture, draw.rows, trained)
-        return {"mfu": tokens_per_s * flops / (peak * self.world.size)}
+        peak = peak_flops(self.world.machine, trainer.phase.numerics.precision)
+        return {"mfu": tokens_per_s * trainer.flops_per_token(draw.rows) / (peak * self.world.size)} if peak else {}
 
-    def _draws(self, trainer: Trainer, progress: Progress) -> Generator[Draw, None, None]:
+    def _draws(self, trainer: Learner, progress: Progress) -> Generator[Draw, None, None]:
         """The stage's batches, each read while the one before it trains."""
         with ThreadPoolExecutor(1, "loader") as thread:
             upcoming = thread.submit(self.job.objective.draw, progress.stage, progress.position, trainer.share)
@@ -135,17 +130,17 @@ class _Loop:
                 upcoming = thread.submit(self.job.objective.draw, progress.stage, draw.position, trainer.share)
                 yield draw
 
-    def _announce(self, trainer: Trainer, progress: Progress) -> None:
+    def _announce(self, trainer: Learner, progress: Progress) -> None:
         phase, step = trainer.phase, progress.step
         where = f"{self.world.size} {self.world.device.type} rank(s), {phase.numerics.precision}"
         message = f"Stage {phase.name}: step {progress.stage_step + 1} of {phase.steps}, on {where}"
         plan = {"stage": phase.name, "steps": phase.steps, "weights": phase.data.get("weights", {})}
-        machine = {"ranks": self.world.size, "device": device_name(self.world.device), **vars(phase.numerics)}
+        machine = {"ranks": self.world.size, "device": self.world.machine.name, **vars(phase.numerics)}
         self.journal.event("start", step, message, **plan, **machine)
         if step == 0:
             self._validate(trainer, progress)
 
-    def _validate(self, trainer: Trainer, progress: Progress) -> Json:
+    def _validate(self, trainer: Learner, progress: Progress) -> Json:
         tally = trainer.evaluate(self.job.objective.held_out(trainer.share))
         scores = {f"held_out_{measure}": tally.by_source(measure) for measure in tally.measures}
         losses = ", ".join(f"{source} {loss:.3f}" for source, loss in tally.by_source().items())

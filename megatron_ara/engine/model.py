@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel.mappings import (
     copy_to_tensor_model_parallel_region,
     gather_from_sequence_parallel_region,
 )
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, TransformerLayer
 
 from megatron_ara.config.training import Lora, Parallel
 from megatron_ara.data.packing import round_up
@@ -19,8 +19,8 @@ from megatron_ara.engine.adapters import adapter_table
 from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.batch import MicroBatch
 from megatron_ara.engine.conversion import EMBEDDING, LAYERS, OUTPUT, tensor_table
-from megatron_ara.engine.head import label_log_probs
-from megatron_ara.engine.layers import plain_layers
+from megatron_ara.engine.head import Head, PlainSoftmax, Softmax
+from megatron_ara.engine.layers import DocumentAttention, plain_layers
 from megatron_ara.engine.layout import Numerics
 from megatron_ara.engine.lora import add_adapters
 from megatron_ara.engine.slots import Slot
@@ -56,7 +56,7 @@ def transformer_config(model: Architecture, layout: Parallel, numerics: Numerics
         pipeline_dtype=numerics.dtype,
         bf16=numerics.dtype == torch.bfloat16,
         # Scales taken from each tensor as it is leave no FP8 state to save, or to lose in a change of layout.
-        fp8="hybrid" if numerics.precision == "fp8" else None,
+        fp8="hybrid" if numerics.precision == "fp8" and not numerics.fused_layers else None,
         fp8_recipe="tensorwise",
         bias_activation_fusion=numerics.transformer_engine,
         tensor_model_parallel_size=layout.tensor,
@@ -73,21 +73,39 @@ def transformer_config(model: Architecture, layout: Parallel, numerics: Numerics
     )
 
 
+def _layers(config: TransformerConfig, numerics: Numerics, stage: int | None) -> object:
+    """The imports are here because each needs its library."""
+    attention: type = DocumentAttention
+    if numerics.transformer_engine:
+        from megatron_ara.engine.gpu_layers import PositionedAttention, transformer_engine_layers
+
+        if not numerics.fused_layers:
+            return transformer_engine_layers(config)
+        attention = PositionedAttention
+    if numerics.fused_layers:
+        from megatron_ara.engine.fused_layer import FusedLayer
+
+        return plain_layers(config, stage, FusedLayer, attention)
+    return plain_layers(config, stage, TransformerLayer, attention)
+
+
+def _softmax(numerics: Numerics) -> Softmax:
+    if numerics.triton:
+        from megatron_ara.engine.kernels.softmax import FusedSoftmax
+
+        return FusedSoftmax()
+    return PlainSoftmax()
+
+
 class Model(GPTModel):
     """The layers of one pipeline stage, or of one virtual stage."""
 
     def __init__(
         self, config: TransformerConfig, model: Architecture, numerics: Numerics, lora: Lora | None, stage: int | None
     ) -> None:
-        if numerics.transformer_engine:
-            from megatron_ara.engine.gpu_layers import transformer_engine_layers
-
-            layers = transformer_engine_layers(config)
-        else:
-            layers = plain_layers(config, stage)
         super().__init__(
             config,
-            layers,
+            _layers(config, numerics, stage),
             vocab_size=round_up(model.vocabulary, math.lcm(128, config.tensor_model_parallel_size)),
             max_sequence_length=model.context,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -96,12 +114,16 @@ class Model(GPTModel):
             position_embedding_type="none",  # attention applies the angles that `forward` gives it
             vp_stage=stage,
         )
-        self.architecture, self.lora = model, lora
+        self.architecture, self.lora, self.softmax = model, lora, _softmax(numerics)
+        for module in self.decoder.modules():
+            # Transformer Engine can add a weight's gradient as it computes it. Megatron's own switch needs Apex.
+            if hasattr(module, "fuse_wgrad_accumulation"):
+                module.fuse_wgrad_accumulation = True
         if lora:
             add_adapters(self, model, lora)
         self.register_buffer("frequencies", model.rope_frequencies().repeat(2), persistent=False)
 
-    def forward(self, batch: MicroBatch) -> torch.Tensor:
+    def forward(self, batch: MicroBatch, summed: bool = False) -> torch.Tensor:
         """On the last stage, a log-probability for each token of the rows, and 0 where it has no label."""
         angles = torch.outer(batch.positions.float(), self.frequencies)[:, None, None]
         hidden = self.embedding(batch.inputs[None], position_ids=None) if self.pre_process else None
@@ -115,15 +137,22 @@ class Model(GPTModel):
             hidden = gather_from_sequence_parallel_region(hidden, group=tensor)
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=tensor)
-        weight, vocabulary = self.output_weight(), self.architecture.vocabulary
-        labelled = label_log_probs(hidden[batch.supervised, 0], weight, batch.labels, vocabulary, tensor)
+        head = Head(self.output_weight(), self.architecture.vocabulary, tensor, self.softmax)
+        labelled = head.log_probs(hidden.squeeze(1).index_select(0, batch.supervised), batch.labels, summed)
         log_probs = labelled.new_zeros(len(hidden)).index_copy(0, batch.supervised, labelled)
         # Every context rank computes the same loss from the whole rows, and takes back its own tokens' gradient.
         whole = gather_from_sequence_parallel_region(log_probs, tensor_parallel_output_grad=False, group=context)
-        return whole[batch.real]
+        return whole.index_select(0, batch.real)
 
     def output_weight(self) -> torch.Tensor:
         return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
+
+    def weights_by_use(self) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor]]]:
+        """The modules that a forward pass calls, each with the weights that are read from then on."""
+        for module in ([self.embedding] if self.pre_process else []) + list(self.decoder.layers):
+            yield module, list(module.parameters())
+        if self.post_process:
+            yield self.decoder.final_layernorm, [self.decoder.final_layernorm.weight, self.output_weight()]
 
     def slots(self) -> Iterator[Slot]:
         table = tensor_table(self.architecture) | adapter_table(self.architecture, self.lora)

@@ -86,7 +86,7 @@ class ShardedAdam:
         """Make every data-parallel rank's weights the rounded masters."""
         self._megatron._copy_main_params_to_model_params()
         for chunk in self._chunks:
-            chunk.start_param_sync()
+            chunk.start_param_sync(force_sync=True)
 
     def zero_gradients(self) -> None:
         for chunk in self._chunks:

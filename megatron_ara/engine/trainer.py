@@ -17,6 +17,7 @@ from megatron_ara.engine.adapters import is_adapter, starting_value
 from megatron_ara.engine.batch import MicroBatch, micro_batches
 from megatron_ara.engine.checkpoint import Checkpoint
 from megatron_ara.engine.conversion import EMBEDDING, OUTPUT, open_weights
+from megatron_ara.engine.gathering import gather_before_use
 from megatron_ara.engine.groups import parallel_groups
 from megatron_ara.engine.job import Job, Phase, Trainable
 from megatron_ara.engine.lora import quantize_layers
@@ -25,6 +26,7 @@ from megatron_ara.engine.optimizer import ShardedAdam
 from megatron_ara.engine.slots import Slot
 from megatron_ara.engine.tally import Tally
 from megatron_ara.engine.tensors import TensorReader
+from megatron_ara.engine.utilisation import flops_per_token
 from megatron_ara.engine.world import World
 
 
@@ -35,16 +37,20 @@ class Trainer:
     world: World
     chunks: list[DistributedDataParallel]
     optimizer: ShardedAdam
-    share: slice  # this data-parallel rank's rows of any batch
+    share: slice
 
     def gradients(self, rows: list[Row]) -> Tally:
-        """Leave the gradient of the whole batch's mean loss with the optimizer."""
         self.optimizer.zero_gradients()
         return self._run(rows, training=True)
 
     @torch.no_grad()
     def evaluate(self, rows: list[Row]) -> Tally:
         return self._run(rows, training=False)
+
+    def flops_per_token(self, rows: list[Row]) -> float:
+        sizes = [(weight.numel(), weight.requires_grad) for chunk in self.chunks for weight in chunk.parameters()]
+        trained = sum(size for size, learns in sizes if learns) / sum(size for size, _ in sizes)
+        return flops_per_token(self.phase.architecture, rows, trained)
 
     def _run(self, rows: list[Row], training: bool) -> Tally:
         objective, layout, device = self.job.objective, self.phase.layout, self.world.device
@@ -64,7 +70,7 @@ class Trainer:
 
         def forward(upcoming: Iterator[MicroBatch], chunk: Model) -> tuple[torch.Tensor, Callable[..., object]]:
             batch = next(upcoming)
-            return chunk(batch), partial(loss, batch)
+            return chunk(batch, objective.sums_log_probs), partial(loss, batch)
 
         for chunk in self.chunks:
             chunk.train(training)
@@ -85,7 +91,6 @@ class Trainer:
 
 @contextmanager
 def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Iterator[Trainer]:
-    """The job's model, under whatever `checkpoint` holds of it."""
     with parallel_groups(phase.layout), torch.enable_grad():
         trainer = _loaded_trainer(job, phase, world, checkpoint)
         yield trainer
@@ -112,7 +117,10 @@ def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataPar
     config = transformer_config(phase.architecture, layout, phase.numerics)
     overlap = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
     sharing = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
     )
     chunks = []
     for stage in range(layout.interleave) if layout.interleave > 1 else [None]:
@@ -124,6 +132,8 @@ def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataPar
         chunks.append(DistributedDataParallel(config, sharing, model))
     config.finalize_model_grads_func = finalize_model_grads
     if overlap:
+        for chunk in chunks:
+            gather_before_use(chunk)
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
     return chunks
 

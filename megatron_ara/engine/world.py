@@ -1,10 +1,11 @@
 """The ranks of a job, started by torchrun or alone, and how they agree."""
 
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from megatron_ara.common.files import differences
 from megatron_ara.common.models import best_device
 from megatron_ara.common.progress import note
 from megatron_ara.config.recipe import Recipe
+from megatron_ara.engine.hardware import Machine, all_ranks, one_rank
 from megatron_ara.engine.launch import join_launch, under_torchrun
 from megatron_ara.engine.watchdog import Pulse, watched
 
@@ -33,6 +35,7 @@ class World:
     control: dist.ProcessGroup  # on the host, for small messages and long waits
     pulse: Pulse
     started: float  # when the job was launched; torchrun's restarts do not change it
+    machine: Machine
 
     def note(self, message: str) -> None:
         if self.rank == 0:
@@ -93,4 +96,5 @@ def join_world(hang_minutes: float = Recipe.model_fields["hang_minutes"].default
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENT)
         control = dist.new_group(backend="gloo", timeout=PATIENT)
         leaving.callback(dist.destroy_process_group, None if ours else control)
-        yield World(dist.get_rank(), dist.get_world_size(), device, control, pulse, started)
+        world = World(dist.get_rank(), dist.get_world_size(), device, control, pulse, started, one_rank(device))
+        yield replace(world, machine=all_ranks(world.gather((socket.gethostname(), world.machine))))

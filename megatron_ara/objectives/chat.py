@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
+from typing import ClassVar
 
 from megatron_ara.data.chat_mixture import ChatMixture, Picks
 from megatron_ara.data.packing import Row
@@ -12,6 +13,7 @@ from megatron_ara.engine.job import Draw, Json
 @dataclass(frozen=True)
 class ChatObjective(ABC):
     mixture: ChatMixture
+    sums_log_probs: ClassVar = False
 
     @property
     def sources(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -28,7 +29,8 @@ class NextToken:
     streams: Mapping[str, SourceStreams]
     stages: Sequence[Mixture]
     held_out_tokens: int  # of each source
-    measures: Sequence[str] = ("loss",)
+    measures: ClassVar = ("loss",)
+    sums_log_probs: ClassVar = True
 
     @property
     def sources(self) -> list[str]:

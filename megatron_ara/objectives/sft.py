@@ -16,6 +16,7 @@ from megatron_ara.objectives.chat import ChatObjective
 class Supervised(ChatObjective):
     pose: int | None = None
     measures: ClassVar = ("loss",)
+    sums_log_probs: ClassVar = True
 
     def read(self, picks: Picks, share: slice, taken: int | None) -> list[Row]:
         rows = []

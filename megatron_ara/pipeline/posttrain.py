@@ -121,7 +121,7 @@ class ChatSection:
     def _numerics(self, model: Architecture, world: World) -> Numerics:
         """Preference losses are small differences of sums, which FP8 blurs: `align` must ask for it itself."""
         settings, layout = self.settings, self.recipe.parallel.under(self.settings.parallel)
-        choose = partial(choose_numerics, model=model, layout=layout, device=world.device, lora=settings.lora)
+        choose = partial(choose_numerics, model=model, layout=layout, machine=world.machine, settings=settings)
         asked = settings.precision or self.recipe.precision
         if self.name == "align" and settings.precision != "fp8" and "fp8" in (asked, choose("auto").precision):
             asked = "fp32" if asked == "fp32" else "bf16"

@@ -32,7 +32,7 @@ def check_pretraining(recipe: Recipe, settings: Pretrain, model: Architecture, w
             if batch_tokens := stage.batch_tokens or settings.batch_tokens:
                 check_batch(batch_tokens, stage_seq_len(stage, model.context), layout, ranks)
             if world:
-                choose_numerics(recipe.precision, model, layout, world.device, settings.lora)
+                choose_numerics(recipe.precision, model, layout, world.machine, settings)
 
 
 def plan_pretraining(
@@ -65,7 +65,7 @@ def plan_pretraining(
             "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
             "branch_from": settings.branch_from and settings.branch_from.name,
         }
-        numerics = choose_numerics(recipe.precision, model, layout, world.device, settings.lora)
+        numerics = choose_numerics(recipe.precision, model, layout, world.machine, settings)
         trainable = Trainable.only_rows(new_ids) if stretch.new_rows else Trainable.of(settings.lora, new_ids)
         phases.append(Phase(str(stage.name), stretch.steps, schedule, model, layout, numerics, data, trainable))
     for remark in remarks(sized, streams):

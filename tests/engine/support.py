@@ -9,9 +9,10 @@ from megatron_ara.common.models import load_causal_model
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.training import Parallel, Training
 from megatron_ara.data.packing import IGNORED, Piece, Row
+from megatron_ara.engine import head
 from megatron_ara.engine.architecture import read_architecture
-from megatron_ara.engine.job import Job, Phase
-from megatron_ara.engine.layout import choose_numerics
+from megatron_ara.engine.job import Job, Phase, Trainable
+from megatron_ara.engine.layout import Numerics
 from megatron_ara.engine.schedule import Schedule
 from megatron_ara.engine.tensors import TensorReader
 from megatron_ara.engine.trainer import build_trainer
@@ -26,6 +27,7 @@ class Recording:
 
     sources: tuple = ("text",)
     measures: tuple = ("loss",)
+    sums_log_probs: bool = True
     seen: list = field(default_factory=list)
 
     def score(self, row, log_probs):
@@ -43,13 +45,13 @@ def random_row(lengths, seed=0, vocabulary=250):
     return Row("text", [document(draw.integers(vocabulary, size=length)) for length in lengths])
 
 
-def with_trainer(folder, use, precision="fp32", **layout):
+def with_trainer(folder, use, precision="fp32", triton=False, trainable=None, summed=True, **layout):
+    """With `triton` on a CPU, the kernels must be running in the interpreter."""
     with join_world() as world:
         model, parallel = read_architecture(folder, Vocabulary(folder).size), Parallel(**layout)
-        phase = Phase(
-            "test", 1, Schedule(), model, parallel, choose_numerics(precision, model, parallel, world.device), {}
-        )
-        job = Job(folder, "", "", folder, [phase], Recording(), Training())
+        numerics = Numerics(precision, world.machine.transformer_engine and precision != "fp32", triton)
+        phase = Phase("test", 1, Schedule(), model, parallel, numerics, {}, trainable or Trainable())
+        job = Job(folder, "", "", folder, [phase], Recording(sums_log_probs=summed), Training())
         with build_trainer(job, phase, world, None) as trainer:
             return use(trainer)
 
@@ -96,3 +98,25 @@ def saved_tensors(run):
     """The weights and Adam's moments in a run's newest checkpoint."""
     reader = TensorReader(find_checkpoint(run))
     return {key: reader.whole(key, None, torch.float32) for key in reader.shapes}
+
+
+class Alone:
+    rank, size = staticmethod(lambda: 0), staticmethod(lambda: 1)
+
+
+def check_head(monkeypatch, softmax, summed, device, upstream=None):
+    monkeypatch.setitem(head.SLICE_LOGITS, device, 1)  # slices of 128 rows
+    monkeypatch.setitem(head.KEPT_LOGITS, device, 384 * 4)  # runs of three tokens
+    torch.manual_seed(0)
+    with torch.device(device):
+        hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(384, 8, requires_grad=True)
+        labels = torch.tensor([0, 127, 128, 255, 256, 300, 5, 5, 299])
+        if upstream is None:
+            upstream = -torch.ones(9) if summed else torch.randn(9)
+    weight.main_grad = torch.ones_like(weight)  # what earlier micro-batches left
+    ours = head.Head(weight, 301, Alone, softmax).log_probs(hidden, labels, summed)
+    plain = (hidden @ weight[:301].T).log_softmax(1)[range(9), labels]
+    torch.testing.assert_close(ours, plain)
+    (of_hidden,) = torch.autograd.grad(ours @ upstream, hidden)
+    expected = torch.autograd.grad(plain @ upstream, [hidden, weight])
+    torch.testing.assert_close((of_hidden, weight.main_grad - 1), expected)

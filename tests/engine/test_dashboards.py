@@ -13,6 +13,7 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.engine import loop
 from megatron_ara.engine.architecture import read_architecture
+from megatron_ara.engine.hardware import Machine
 from megatron_ara.engine.utilisation import flops_per_token, peak_flops
 from megatron_ara.pipeline.folder import find_checkpoint
 from tests.engine.support import random_row, reference
@@ -70,7 +71,8 @@ def test_flops_match_torchs_count_of_transformers(recipe):
 
 
 def test_mfu_is_logged_where_the_peak_is_known(recipe, unbroken, tmp_path, monkeypatch):
-    assert peak_flops("NVIDIA H100 80GB HBM3", "fp8") == 2 * peak_flops("NVIDIA H200", "bf16") == 1978e12
+    h100, h200 = (Machine(name, 0, True) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200"))
+    assert peak_flops(h100, "fp8") == 2 * peak_flops(h200, "bf16") == 1978e12
     assert "mfu" not in unbroken[0]
     monkeypatch.setattr(loop, "peak_flops", lambda *_: 1e12)
     (line,) = train(recipe, tmp_path, "pretrain.stop_at_step=1")

@@ -3,46 +3,46 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.config.training import Parallel
+from megatron_ara.config.training import Lora, Parallel, Training
 from megatron_ara.engine import layout
 from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.hardware import Machine
 
 FALCON3_7B = Architecture("llama", 28, 3072, 23040, 12, 4, 256, 163840, 1e-6, False, None, 32768, {})
 
 
-@pytest.fixture
-def numerics(monkeypatch):
-    def choose(asked, capability=(9, 0), engine=True, model=FALCON3_7B, **parallel):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "this card")
-        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: capability >= (8, 0))
-        monkeypatch.setattr(layout, "find_spec", lambda _: engine or None)
-        chosen = layout.choose_numerics(asked, model, Parallel(**parallel), torch.device("cuda", 0))
-        return chosen.precision, chosen.transformer_engine
-
-    return choose
+def numerics(asked, fp8=True, bf16=True, engine=True, name="this card", model=FALCON3_7B, context=1, **settings):
+    machine = Machine(name, 0, bf16, fp8, engine)
+    chosen = layout.choose_numerics(asked, model, Parallel(context=context), machine, Training(**settings))
+    return chosen.precision, chosen.transformer_engine, chosen.fused_layers
 
 
-def test_auto_takes_the_best_that_can_run(numerics):
-    assert numerics("auto") == ("fp8", True)
-    assert numerics("auto", capability=(8, 0)) == ("bf16", True)
-    assert numerics("auto", engine=False) == ("bf16", False)
-    assert numerics("auto", capability=(7, 0)) == ("fp32", False)
+def test_auto_takes_the_best_that_can_run_and_never_our_kernels():
+    assert numerics("auto") == ("fp8", True, False)
+    assert numerics("auto", fp8=False) == ("bf16", True, False)
+    assert numerics("auto", engine=False) == ("bf16", False, False)
+    assert numerics("auto", fp8=False, bf16=False) == ("fp32", False, False)
+
+
+def test_our_kernels_bring_fp8_without_transformer_engine():
+    assert numerics("auto", engine=False, triton=True) == ("fp8", False, True)
+    assert numerics("bf16", triton=True) == ("bf16", True, False)
 
 
 @pytest.mark.parametrize(
     "case, message",
     [
-        ({"capability": (8, 0)}, "this card has no FP8"),
+        ({"fp8": False}, "this card has no FP8"),
         ({"engine": False}, "Transformer Engine is not installed"),
         ({"model": replace(FALCON3_7B, ffn=23048)}, "multiples of 16"),
         ({"model": replace(FALCON3_7B, window=4096), "context": 2}, "sliding window"),
+        ({"triton": True, "name": "CPU"}, "needs an NVIDIA GPU"),
+        ({"triton": True, "lora": Lora()}, "no place for LoRA"),
     ],
 )
-def test_what_cannot_run_is_refused(numerics, case, message):
+def test_what_cannot_run_is_refused(case, message):
     with pytest.raises(UserError, match=message):
         numerics("fp8", **case)
 

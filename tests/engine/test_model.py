@@ -9,7 +9,6 @@ import torch
 
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.packing import IGNORED, Piece, Row
-from megatron_ara.engine import head
 from megatron_ara.engine.batch import micro_batches
 from tests.engine.support import document, engine_log_probs, random_row, reference, reference_log_probs, with_trainer
 from tests.ranks import on_ranks
@@ -101,21 +100,6 @@ def test_given_positions_are_used(tmp_path):
     torch.testing.assert_close(with_skip, expected, atol=1e-4, rtol=0)
 
 
-def test_sliced_head_matches_log_softmax_in_value_and_gradient(monkeypatch):
-    class Alone:
-        rank, size = staticmethod(lambda: 0), staticmethod(lambda: 1)
-
-    monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # slices of 128 rows
-    torch.manual_seed(0)
-    hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(384, 8, requires_grad=True)
-    labels, upstream = torch.tensor([0, 127, 128, 255, 256, 300, 5, 5, 299]), torch.randn(9)
-    ours = head.label_log_probs(hidden, weight, labels, 301, Alone)
-    plain = (hidden @ weight[:301].T).log_softmax(1)[range(9), labels]
-    torch.testing.assert_close(ours, plain)
-    gradients = [torch.autograd.grad(values @ upstream, [hidden, weight]) for values in (ours, plain)]
-    torch.testing.assert_close(*gradients)
-
-
 def loss_and_norm(folder, rows, **layout):
     def use(trainer):
         return trainer.gradients(rows[trainer.share]).means()["loss"], trainer.optimizer.gradient_norm()
@@ -133,6 +117,7 @@ def test_loss_is_summed_then_divided_by_the_whole_batchs_targets(tmp_path):
     expected = pytest.approx((loss.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), 1).item()), rel=1e-5)
     assert loss_and_norm(folder, rows) == expected
     assert loss_and_norm(folder, rows, micro_batch=4) == expected
+    assert loss_and_norm(folder, rows, summed=False) == expected
     assert on_ranks(2, loss_and_norm, folder, rows) == [expected] * 2
 
 

@@ -1,0 +1,50 @@
+"""An encoder's objective: the batches of next-token pretraining, with tokens masked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from megatron_ara.common.files import digest
+from megatron_ara.data.masking import FRAME, Masker
+from megatron_ara.data.packing import Row
+from megatron_ara.engine.job import Draw, Json
+from megatron_ara.objectives.next_token import NextToken
+
+
+@dataclass(frozen=True)
+class MaskedTokens:
+    """A row's masks follow from its place in the data, so they are the same on any ranks and after any stop."""
+
+    text: NextToken  # whose sequences leave room for a frame
+    masker: Masker
+    seed: int
+    measures: Sequence[str] = ("loss",)
+    sums_log_probs: bool = True
+
+    @property
+    def sources(self) -> list[str]:
+        return self.text.sources
+
+    def draw(self, stage: int, position: Json, share: slice) -> Draw:
+        drawn, mixture = self.text.draw(stage, position, share), self.text.stages[stage]
+        batch = int(digest([self.seed, drawn.position]), 16)
+        numbered = zip(range(mixture.sequences)[share], drawn.rows, strict=True)
+        return drawn._replace(
+            rows=[self._masked(row, [batch, number]) for number, row in numbered],
+            tokens={name: count // mixture.seq_len * (mixture.seq_len + FRAME) for name, count in drawn.tokens.items()},
+        )
+
+    def held_out(self, share: slice) -> list[Row]:
+        """Their masks follow from their text alone, so they never change."""
+        rows = self.text.held_out(share)
+        return [self._masked(row, np.concatenate([one.inputs for one in row.pieces])) for row in rows]
+
+    def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
+        return self.text.score(row, log_probs)
+
+    def _masked(self, row: Row, seed: Sequence[int] | np.ndarray) -> Row:
+        """Every piece gets a frame, also where a document was cut: the model will never read a text without one."""
+        random, texts = np.random.default_rng(seed), (self.masker.text_of(piece.inputs) for piece in row.pieces)
+        return replace(row, pieces=[self.masker.piece(text, random) for text in texts if len(text)])
