@@ -122,12 +122,10 @@ def _head_of(model: Any, folder: Path, pooled: bool) -> nn.Sequential:
     ran: list[tuple[nn.Linear, Tensor, Tensor]] = []
     layers = [each for name, each in model.named_modules() if type(each) is nn.Linear and not _in_encoder(model, name)]
     hooks = [layer.register_forward_hook(lambda own, given, out: ran.append((own, given[0], out))) for layer in layers]
-    try:
-        if not model.config.is_encoder_decoder and not model.base_model.can_generate():
-            model(input_ids=torch.arange(4)[None])
-    finally:
-        for hook in hooks:
-            hook.remove()
+    if not model.config.is_encoder_decoder:
+        model(input_ids=torch.arange(4)[None])
+    for hook in hooks:
+        hook.remove()
     if not ran or ran[-1][0].bias is None or ran[-1][1].ndim != (2 if pooled else 3):
         raise UserError(f"{folder} holds a {model.config.model_type} model: give an encoder, such as a BERT")
     output, wanted, _ = ran[-1]
