@@ -1,0 +1,1 @@
+"""Triton kernels. Only a recipe with `triton: true` imports them."""
