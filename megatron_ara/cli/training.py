@@ -95,8 +95,8 @@ def export(
     kind: Annotated[Literal["hf", "megatron", "peft"], typer.Option("--format")] = "hf",
 ) -> None:
     """Write a checkpoint as a Hugging Face model, for a stock Megatron GPTModel, or as a PEFT adapter. Needs no GPU."""
-    from megatron_ara.engine import export as step
     from megatron_ara.pipeline.folder import find_checkpoint
+    from megatron_ara.pipeline.tracks import export_checkpoint
 
-    step.export(find_checkpoint(run), out, kind)
+    export_checkpoint(find_checkpoint(run), out, kind)
     typer.echo(f"The model is in {out}")

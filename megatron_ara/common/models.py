@@ -20,18 +20,28 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def load_causal_model(folder: Path, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:
     """The model in `folder`, in BF16 on a GPU and FP32 on a CPU unless told. Missing weights are fatal."""
+    return _load("AutoModelForCausalLM", folder, dtype, device)
+
+
+def load_masked_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    """Likewise, for short texts. Going back on a CPU, plain attention is several times as fast as torch's kernel."""
+    return _load("AutoModelForMaskedLM", folder, dtype, device, attn_implementation="eager")
+
+
+def _load(loader: str, folder: Path, dtype: torch.dtype | None, device: torch.device | None, **options: str) -> Any:
     import transformers  # takes seconds, and ranks that only train never need its models
 
     Weights(folder)  # names a missing or cut file
     device = device or best_device()
     transformers.utils.logging.disable_progress_bar()
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = getattr(transformers, loader).from_pretrained(
             folder,
             dtype=dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **options,
         )
     except (ValueError, RuntimeError) as error:
         raise UserError(f"transformers cannot load {folder}: {str(error).splitlines()[0]}") from error

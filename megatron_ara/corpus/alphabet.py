@@ -34,32 +34,32 @@ _SPELLINGS = {"ا": "أإآٱ", "ي": "ىئیےۓ", "و": "ؤ", "ه": "ةۀۂە�
 
 @cache
 def alphabet() -> Alphabet:
-    expansions = _expansions()
-    return Alphabet(_kinds(expansions), expansions, _folds())
+    return Alphabet(kinds(), expansions(), _folds())
 
 
-def _expansions() -> dict[int, list[int]]:
+def expansions() -> dict[int, list[int]]:
     """Unicode expands a lone vowel mark's form to a space and the mark; the space would cut its word in two."""
     plain = {code: unicodedata.normalize("NFKC", chr(code)).lstrip() for code in chain(*_PRESENTATION_BLOCKS)}
     return {code: list(map(ord, letters)) for code, letters in plain.items() if letters != chr(code)}
 
 
-def _kinds(expansions: dict[int, list[int]]) -> bytes:
+def kinds() -> bytes:
+    """The Kind of each code point."""
     by_category = {category: kind.value for category, kind in _BY_CATEGORY.items()}
     symbol = Kind.SYMBOL.value
-    kinds = bytearray([symbol]) * (sys.maxunicode + 1)
+    table = bytearray([symbol]) * (sys.maxunicode + 1)
     categories = map(unicodedata.category, map(chr, range(_CHINESE_PLANES.start)))
-    kinds[: _CHINESE_PLANES.start] = bytes([by_category.get(category[0], symbol) for category in categories])
-    kinds[_CHINESE_PLANES] = bytes([Kind.LETTER.value]) * len(kinds[_CHINESE_PLANES])
+    table[: _CHINESE_PLANES.start] = bytes([by_category.get(category[0], symbol) for category in categories])
+    table[_CHINESE_PLANES] = bytes([Kind.LETTER.value]) * len(table[_CHINESE_PLANES])
     for code in chain(*_ARABIC_BLOCKS):
-        if kinds[code] == Kind.LETTER.value:
-            kinds[code] = (Kind.ARABIC if chr(code).isalpha() else Kind.MARK).value
-    for code in expansions:
-        kinds[code] = Kind.FORM.value
+        if table[code] == Kind.LETTER.value:
+            table[code] = (Kind.ARABIC if chr(code).isalpha() else Kind.MARK).value
+    for code in expansions():
+        table[code] = Kind.FORM.value
     for kind, characters in _BY_CHARACTER.items():
         for character in characters:
-            kinds[ord(character)] = kind.value
-    return bytes(kinds)
+            table[ord(character)] = kind.value
+    return bytes(table)
 
 
 def _folds() -> dict[int, int]:

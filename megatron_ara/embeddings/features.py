@@ -26,6 +26,11 @@ class Bigrams:
         places = self._starts[ids, None] + (torch.rand(len(ids), draws) * self.counts[ids, None]).long()
         return self._pairs[places.clamp(max=len(self._pairs) - 1)] % self.size
 
+    def following(self, ids: torch.Tensor) -> torch.Tensor:
+        """[ids, size]: how often each token follows each of `ids`."""
+        runs = (self._pairs[self._starts[one] :][: self.counts[one]] - one * self.size for one in ids)
+        return torch.stack([run.bincount(minlength=self.size) for run in runs])
+
     def contexts(self, old_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """For each new token, unit vectors for what follows it and for what precedes it: an SVD of smoothed PMI."""
         pairs, seen = self._pairs.unique_consecutive(return_counts=True)

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import note, progress
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.corpus.reader import Corpus
+from megatron_ara.data.masking import Masker
 from megatron_ara.embeddings.features import Bigrams, token_features
-from megatron_ara.embeddings.frozen import FrozenModel
+from megatron_ara.embeddings.frozen import FrozenEncoder, FrozenModel
+from megatron_ara.embeddings.lessons import Lesson, Masks, NextTokens, trust
 from megatron_ara.embeddings.matrices import Matrices
 from megatron_ara.tokenizer.sample import sample_texts
 from megatron_ara.tokenizer.script import ARABIC
@@ -30,11 +31,8 @@ WINDOWS_A_STEP = 2
 MOST_PASSES = 2
 MAP_STEP = 0.018  # in standard deviations of the old rows, for a run of up to REFERENCE_STEPS
 OWN_STEP = 0.08
-TRUSTED_COUNT = 64
 REFERENCE_STEPS = 60
 WARM_UP_STEPS = 4
-FOLLOWERS = 64  # drawn for each soft target
-SOFT_SHARE = 0.6  # of the target, after a frequent token
 GUARD_WEIGHT = 1.0
 GUARD_MARGIN = 4.0  # nats; new tokens merely unlikely on the guard's text would still show on other text
 GUARD_STATES = (1024, 8192)  # the fewest and the most; an eighth of the budget between them
@@ -63,7 +61,7 @@ def fit_rows(
     seed: int,
 ) -> Fitted:
     """Improve `start_rows` on at most `budget` tokens of `arabic`, and keep new tokens out of `other` text."""
-    _require_decoder(matrices.folder, matrices.config.get("architectures") or [])
+    masked = _is_masked(matrices.folder, matrices.config.get("architectures") or [])
     if not arabic:
         raise UserError("fit needs an Arabic CORPUS: give one, or use method pieces")
     guard_size = min(max(budget // 8, GUARD_STATES[0]), GUARD_STATES[1])
@@ -80,14 +78,18 @@ def fit_rows(
     bigrams = Bigrams(unseen, vocabulary.size)
     features = token_features(matrices["input"], pieces, bigrams, shares)
 
-    model = FrozenModel(matrices.folder, matrices.tokens, start_rows)
-    start = vocabulary.start
-    guard = _guard_states(model, guard_texts, vocabulary, start, guard_size)
+    if masked:
+        masker = Masker.of(vocabulary, Masks.rate)
+        model: FrozenModel = FrozenEncoder(matrices.folder, matrices.tokens, start_rows, masker)
+        lesson: Lesson = Masks(masker, bigrams, Bigrams(unseen.flip(1), vocabulary.size))
+    else:
+        model, lesson = FrozenModel(matrices.folder, matrices.tokens, start_rows), NextTokens(vocabulary.start, bigrams)
+    guard = _guard_states(model, guard_texts, vocabulary, lesson, guard_size)
     rows = {role: new.to(model.device, torch.float32) for role, new in start_rows.items()}
-    states = model.states(_inputs(unseen[:CALIBRATION_WINDOWS], start))
+    states = model.states(lesson.inputs(unseen[: round(CALIBRATION_WINDOWS / lesson.rate)]))
     rows[model.head_role] = rows[model.head_role] + calibration(model, states, guard, shares.to(model.device))
     scales = {role: _deviation(matrices[role]) for role in rows if role != "bias"}
-    rows = _train(model, rows, scales, features.to(model.device), batches, bigrams, guard, start)
+    rows = _train(model, rows, scales, features.to(model.device), batches, lesson, guard)
     if not all(new.isfinite().all() for new in rows.values()):
         raise UserError(f"{matrices.folder} gives values that are not finite: check its weights, or use method pieces")
     return Fitted(rows, int(counts.count_nonzero()), sum(batch.numel() for batch in batches))
@@ -117,15 +119,14 @@ def _train(
     scales: Mapping[str, float],
     features: torch.Tensor,
     batches: Sequence[torch.Tensor],
-    bigrams: Bigrams,
+    lesson: Lesson,
     guard: torch.Tensor,
-    start: int,
 ) -> Rows:
     """A row is its start, plus the shared map of its features, plus a correction of its own."""
     width, steps = guard.shape[1], len(batches)
     maps = {role: features.new_zeros(features.shape[1], width) for role in scales}
     own = {role: torch.zeros_like(start_rows[role]) for role in scales}
-    trust = _trust(bigrams.counts[model.old_tokens :, None]).to(model.device)
+    trusted = trust(lesson.bigrams.counts[model.old_tokens :, None]).to(model.device)
     # Muon, because hidden states lean so far one way that plain gradients point almost nowhere else.
     # Its updates have singular values of 1, so their entries shrink with the root of the longer side.
     peaks = {
@@ -135,14 +136,14 @@ def _train(
     guard_partition = model.old_partition(guard) - GUARD_MARGIN
 
     def current() -> Rows:
-        moves = {role: (trust * own[role]).addmm_(features, maps[role]) for role in scales}
+        moves = {role: (trusted * own[role]).addmm_(features, maps[role]) for role in scales}
         return start_rows | {role: start_rows[role].add(move, alpha=scales[role]) for role, move in moves.items()}
 
     with progress("Fitting the new rows", steps) as advance:
         for step, batch in enumerate(batches):
             model.set_rows(current())
-            ids = _inputs(batch, start)
-            gradients = model.gradients(ids, *_soft_targets(ids.flatten(), batch.flatten(), bigrams))
+            ids = lesson.inputs(batch)
+            gradients = model.gradients(ids, *lesson.targets(ids, batch))
             drawn = torch.randint(len(guard), (GUARD_STATES_A_STEP,))
             gradients[model.head_role] += GUARD_WEIGHT * model.leak_gradient(guard[drawn], guard_partition[drawn])
             for role in scales:
@@ -159,18 +160,6 @@ def _schedule(step: int, steps: int) -> float:
     return min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps) * min(REFERENCE_STEPS / steps, 1) ** 0.25
 
 
-def _trust(counts: torch.Tensor) -> torch.Tensor:
-    """How far to rely on what was counted of a token: 0 for one never seen, near 1 for a frequent one."""
-    return counts / (counts + TRUSTED_COUNT)
-
-
-def _soft_targets(ids: torch.Tensor, truth: torch.Tensor, bigrams: Bigrams) -> tuple[torch.Tensor, torch.Tensor]:
-    """The true next token, and others that follow the same token in the sample: less noise for the same pass."""
-    soft = SOFT_SHARE * _trust(bigrams.counts[ids, None])
-    targets = torch.cat([truth[:, None], bigrams.followers(ids, FOLLOWERS)], 1)
-    return targets, torch.cat([1 - soft, (soft / FOLLOWERS).expand(-1, FOLLOWERS)], 1)
-
-
 def _split(windows: torch.Tensor, budget: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Batches to train on, and the other windows. Features counted on the training text would give its answers away."""
     length = min(budget, windows.shape[1])
@@ -179,7 +168,9 @@ def _split(windows: torch.Tensor, budget: int) -> tuple[list[torch.Tensor], torc
     return list(windows[order, :length].split(WINDOWS_A_STEP)), windows[held:]
 
 
-def _guard_states(model: FrozenModel, texts: list[str], vocabulary: Vocabulary, start: int, size: int) -> torch.Tensor:
+def _guard_states(
+    model: FrozenModel, texts: list[str], vocabulary: Vocabulary, lesson: Lesson, size: int
+) -> torch.Tensor:
     """Hidden states on text without Arabic. It holds no new token, so they stay the same while the rows move."""
 
     def windows_of(texts: Iterable[str]) -> torch.Tensor:
@@ -189,8 +180,8 @@ def _guard_states(model: FrozenModel, texts: list[str], vocabulary: Vocabulary, 
     windows = windows_of(texts)
     if windows.numel() < GUARD_STATES[0]:
         note("With little or no English text given, the model writes its own")
-        windows = windows_of(texts + vocabulary.tokenizer.decode_batch(model.write(start, size // 64, 64)))
-    return torch.cat([model.states(_inputs(batch, start)) for batch in windows.split(4)])
+        windows = windows_of(texts + vocabulary.tokenizer.decode_batch(model.write(vocabulary.start, size // 64, 64)))
+    return torch.cat([model.states(lesson.inputs(batch)) for batch in windows.split(4)])
 
 
 def _windows(texts: Iterable[str], vocabulary: Vocabulary, longest: int = WINDOW) -> torch.Tensor:
@@ -205,15 +196,11 @@ def _windows(texts: Iterable[str], vocabulary: Vocabulary, longest: int = WINDOW
     return stream[: len(stream) // length * length].view(-1, length)[torch.randperm(len(stream) // length)]
 
 
-def _inputs(windows: torch.Tensor, start: int) -> torch.Tensor:
-    """What the model reads in order to predict `windows`."""
-    return pad(windows[:, :-1], (1, 0), value=start)
-
-
 def _deviation(old: torch.Tensor) -> float:
     return float(old[:: len(old) // 4096 + 1].float().var(0).mean().sqrt())
 
 
-def _require_decoder(folder: Path, architectures: Sequence[str]) -> None:
-    if architectures and not architectures[0].endswith("ForCausalLM"):
-        raise UserError(f"fit needs a causal language model, and {folder} is a {architectures[0]}: use method pieces")
+def _is_masked(folder: Path, architectures: Sequence[str]) -> bool:
+    if architectures and not architectures[0].endswith(("ForCausalLM", "ForMaskedLM")):
+        raise UserError(f"fit needs a language model's head, and {folder} is a {architectures[0]}: use method pieces")
+    return bool(architectures) and architectures[0].endswith("ForMaskedLM")

@@ -1,15 +1,18 @@
-"""A frozen decoder with room for new rows, and the gradients of its losses with respect to them."""
+"""A frozen language model with room for new rows, and the gradients of its losses with respect to them."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from torch.nn.functional import linear
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.models import best_device, has_native_bf16, load_causal_model
+from megatron_ara.common.models import best_device, has_native_bf16, load_causal_model, load_masked_model
+from megatron_ara.data.masking import Masker
 
+WRITING_ROUNDS = 4
 LOGIT_ROWS = 128  # logits over the whole vocabulary exist for this many tokens at a time
 
 
@@ -19,12 +22,20 @@ class FrozenModel:
     def __init__(self, folder: Path, old_tokens: int, rows: Mapping[str, torch.Tensor]) -> None:
         self.device = best_device()
         self.old_tokens = old_tokens
-        self._network = load_causal_model(folder, _fastest_dtype(self.device), self.device).requires_grad_(False)
-        self._require_plain_head(folder)
+        self._network = self._load(folder, _fastest_dtype(self.device)).requires_grad_(False)
         head = self._network.get_output_embeddings()
         old = {"input": self._network.get_input_embeddings().weight, "head": head.weight, "bias": head.bias}
         self._tables = {role: torch.cat([old[role][:old_tokens], new.to(old[role])]) for role, new in rows.items()}
         self.head_role = "head" if "head" in rows else "input"
+
+    def _load(self, folder: Path, dtype: torch.dtype) -> Any:
+        """Some architectures scale the embeddings or cap the logits, which the gradients below leave out."""
+        network, ids = load_causal_model(folder, dtype, self.device), torch.arange(8, device=self.device)[None]
+        states = network.base_model(inputs_embeds=network.get_input_embeddings().weight[ids], use_cache=False)
+        plain = network.get_output_embeddings()(states.last_hidden_state)
+        if not torch.allclose(plain.float(), network(ids).logits.float(), rtol=0.02, atol=0.02):
+            raise UserError(f"{folder} rescales its embeddings or logits, which fit does not follow: use method pieces")
+        return network
 
     def set_rows(self, rows: Mapping[str, torch.Tensor]) -> None:
         for role, new in rows.items():
@@ -39,8 +50,8 @@ class FrozenModel:
         return self._network.generate(prompts, settings, attention_mask=torch.ones_like(prompts)).tolist()
 
     def states(self, ids: torch.Tensor) -> torch.Tensor:
-        """The last hidden state at each place of a matrix of ids, flattened."""
-        return self._states(self._tables["input"][ids.to(self.device)])
+        """What the head reads at each place of a matrix of ids where a token is predicted, flattened."""
+        return self._states(self._tables["input"][ids.to(self.device)], ids)
 
     def old_partition(self, states: torch.Tensor) -> torch.Tensor:
         """The log of the old tokens' summed exponentials."""
@@ -51,14 +62,14 @@ class FrozenModel:
         return self._logits(states, slice(self.old_tokens, None))
 
     def gradients(self, ids: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Of the mean cross-entropy, by role. Each place of `ids` has a row of `targets`, whose `weights` sum to 1.
+        """Of the mean cross-entropy, by role. Each prediction has a row of `targets`, whose `weights` sum to 1.
 
         The head's part is by hand: autograd would hold every logit and also differentiate the old rows.
         """
         ids, targets, weights = ids.to(self.device), targets.to(self.device), weights.to(self.device)
         inputs = self._tables["input"][ids].requires_grad_()
         with torch.enable_grad():
-            states = self._states(inputs)
+            states = self._states(inputs, ids)
         head, pulls, new_errors = self._tables[self.head_role], [], []
         for chunk, its, shares in zip(*(t.split(LOGIT_ROWS) for t in (states.detach(), targets, weights)), strict=True):
             errors = self._logits(chunk).softmax(1).scatter_add_(1, its, -shares).to(head.dtype)
@@ -69,7 +80,7 @@ class FrozenModel:
         found = {"input": torch.zeros_like(through_head)} | {self.head_role: through_head}
         new = ids >= self.old_tokens
         found["input"].index_add_(0, ids[new] - self.old_tokens, input_errors[new].float())
-        return {role: gradient / ids.numel() for role, gradient in found.items()}
+        return {role: gradient / len(targets) for role, gradient in found.items()}
 
     def leak_gradient(self, states: torch.Tensor, old_partition: torch.Tensor) -> torch.Tensor:
         """For the head, of the mean loss that new tokens cost a text without any: -log(1 - their probability)."""
@@ -77,19 +88,40 @@ class FrozenModel:
         leaked = (logits - torch.logaddexp(old_partition, logits.logsumexp(1))[:, None]).exp()
         return (leaked.to(states.dtype).T @ states).float() / len(states)
 
-    def _states(self, inputs: torch.Tensor) -> torch.Tensor:
+    def _states(self, inputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return self._network.base_model(inputs_embeds=inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def _logits(self, states: torch.Tensor, tokens: slice = slice(None)) -> torch.Tensor:
         bias = self._tables["bias"][tokens] if "bias" in self._tables else None
         return linear(states, self._tables[self.head_role][tokens], bias).float()
 
-    def _require_plain_head(self, folder: Path) -> None:
-        """Some architectures scale the embeddings or cap the logits, which the gradients above leave out."""
-        ids = torch.arange(8, device=self.device)[None]
-        plain = self._network.get_output_embeddings()(self._states(self._network.get_input_embeddings().weight[ids]))
-        if not torch.allclose(plain.float(), self._network(ids).logits[0].float(), rtol=0.02, atol=0.02):
-            raise UserError(f"{folder} rescales its embeddings or logits, which fit does not follow: use method pieces")
+
+class FrozenEncoder(FrozenModel):
+    """It predicts a token wherever it reads the mask."""
+
+    def __init__(self, folder: Path, old_tokens: int, rows: Mapping[str, torch.Tensor], masker: Masker) -> None:
+        super().__init__(folder, old_tokens, rows)
+        self._masker = masker
+        owner = next(
+            name for name, one in self._network.named_modules() if one is self._network.get_output_embeddings()
+        )
+        self._network.set_submodule(owner, torch.nn.Identity())  # so its logits are what the head would have read
+
+    def _load(self, folder: Path, dtype: torch.dtype) -> Any:
+        return load_masked_model(folder, dtype, self.device)
+
+    def write(self, start: int, texts: int, length: int) -> list[list[int]]:
+        """It fills in a row of masks, some places at a time."""
+        ids = torch.full((texts, length), self._masker.mask)
+        ids[:, 0], ids[:, -1] = start, self._masker.last
+        for places in (1 + torch.randperm(length - 2)).chunk(WRITING_ROUNDS):
+            states = self._network(inputs_embeds=self._tables["input"][ids.to(self.device)]).logits[:, places]
+            for row, some in zip(ids, states, strict=True):
+                row[places] = self._logits(some, slice(self.old_tokens)).softmax(1).multinomial(1)[:, 0].cpu()
+        return ids.tolist()
+
+    def _states(self, inputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return self._network(inputs_embeds=inputs).logits[ids == self._masker.mask]
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

@@ -29,7 +29,8 @@ def model_card(saved: Checkpoint, kind: str) -> str:
         "",
         f"Made with megatron_ara {version('megatron_ara')}. Its latest training, below, took {progress.tokens:,}"
         " tokens. It has"
-        f" {model.vocabulary:,} tokens in its vocabulary and a context of {model.context:,}. {_USE[kind].format(loader=loader)}",
+        f" {model.vocabulary:,} tokens in its vocabulary and a context of {model.context:,}. "
+        + _USE[kind].format(loader=loader),
         "",
         "| Stage | Steps | Sequence length | Mixture |",
         "| --- | --- | --- | --- |",

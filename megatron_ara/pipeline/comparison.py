@@ -1,7 +1,7 @@
 """Before and after: the base and the final model on the same held-out text."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.data.stream import Stream
+from megatron_ara.encoder.masked_words import masked_bits_per_byte
 from megatron_ara.engine.journal import EVENTS, read_lines
 from megatron_ara.evaluation.text import bits_per_byte
 from megatron_ara.tokenizer.fertility import tokens_per_word
@@ -20,6 +21,10 @@ FORMAT = 1
 DOCUMENT_BYTES = 2000  # from the start of each, so that the sample covers many documents
 PROMPT_WORDS = 8
 SAMPLE_TOKENS = 24
+
+Texts = Mapping[str, list[str]]  # by language, as are the others
+Prompts = Mapping[str, str]
+Measured = tuple[Mapping[str, float], Mapping[str, str]]  # bits per byte, and each prompt's continuation
 
 
 def held_out_texts(
@@ -51,7 +56,9 @@ def _decoded(stream: Stream, vocabulary: Vocabulary, budget: int) -> list[str]:
     return texts
 
 
-def compare(models: Mapping[str, Path], texts: Mapping[str, list[str]]) -> dict[str, Any]:
+def compare(
+    models: Mapping[str, Path], texts: Texts, measure: Callable[[Path, Texts, Prompts], Measured]
+) -> dict[str, Any]:
     """`models` are "before" and "after"; a random start has only the second."""
     languages: dict[str, Any] = {
         language: {
@@ -61,15 +68,25 @@ def compare(models: Mapping[str, Path], texts: Mapping[str, list[str]]) -> dict[
         }
         for language, some in texts.items()
     }
+    prompts = {language: row["prompt"] for language, row in languages.items()}
     for when, model in models.items():
-        vocabulary, bits = Vocabulary.load(model), bits_per_byte(model, texts)
-        network = load_causal_model(model)
+        vocabulary, (bits, continuations) = Vocabulary.load(model), measure(model, texts, prompts)
         for language, row in languages.items():
             row["tokens_per_word"][when] = tokens_per_word(texts[language], vocabulary)
             row["bits_per_byte"][when] = bits[language]
-            row["continuation"][when] = _continuation(network, vocabulary, row["prompt"])
-        del network
+        for language, text in continuations.items():
+            languages[language]["continuation"][when] = text
     return {"format": FORMAT, "tokenizer_sha256": Vocabulary(models["after"]).sha256, "languages": languages}
+
+
+def measure_decoder(model: Path, texts: Texts, prompts: Prompts) -> Measured:
+    bits, network, vocabulary = bits_per_byte(model, texts), load_causal_model(model), Vocabulary.load(model)
+    return bits, {language: _continuation(network, vocabulary, prompt) for language, prompt in prompts.items()}
+
+
+def measure_encoder(model: Path, texts: Texts, prompts: Prompts) -> Measured:
+    """An encoder continues no prompt."""
+    return masked_bits_per_byte(model, texts), {}
 
 
 def held_out_change(section: Path) -> dict[str, dict[str, dict[str, float]]]:

@@ -21,11 +21,11 @@ from megatron_ara.corpus.reader import Corpus
 from megatron_ara.data.preprocess import preprocess
 from megatron_ara.data.shards import is_shards
 from megatron_ara.embeddings.initialise import init_embeddings
-from megatron_ara.engine.architecture import Architecture, exported_config, read_architecture
+from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.checkpoint import Checkpoint, copy_description
-from megatron_ara.engine.conversion import random_tensors
 from megatron_ara.pipeline.folder import RunFolder
 from megatron_ara.pipeline.ledger import Ledger
+from megatron_ara.pipeline.tracks import Track, track_of
 from megatron_ara.tokenizer.extend import extend_tokenizer
 
 
@@ -47,6 +47,10 @@ class Preparation:
     @cached_property
     def base(self) -> Path:
         return model_folder(self.recipe.base_model, weights=not self.recipe.random_weights)
+
+    @cached_property
+    def track(self) -> Track:
+        return track_of(self.base)
 
     @cached_property
     def held_out(self) -> float:
@@ -149,13 +153,13 @@ class Preparation:
         return Weights(folder).hash(self.ledger.file_hash)
 
     def _write_random_model(self, out: Path) -> None:
-        architecture = read_architecture(self.base, self.vocabulary.size)
-        config = exported_config(read_json(self.base / "config.json"), architecture)
+        architecture = self.track.architecture(self.base, self.vocabulary.size)
+        config = self.track.config(read_json(self.base / "config.json"), architecture)
         with publish_folder(out) as folder:
             copy_description(Vocabulary(self.base), folder)
             self.vocabulary.save(folder)
             write_json(folder / "config.json", config | {"dtype": "float32", "torch_dtype": "float32"})
-            write_weights(folder, random_tensors(architecture, self.recipe.seed))
+            write_weights(folder, self.track.random_tensors(self.base, architecture, self.recipe.seed))
 
     @cached_property
     def shards(self) -> dict[str, Path]:
@@ -181,7 +185,7 @@ class Preparation:
         """A branch keeps its checkpoint's RoPE base and context, also once that checkpoint is pruned."""
         branch = self.recipe.pretrain and self.recipe.pretrain.branch_from
         if not branch:
-            return read_architecture(self.model, self.vocabulary.size)
+            return self.track.architecture(self.model, self.vocabulary.size)
         return Architecture(**self.ledger.fixed(str(branch), lambda: asdict(Checkpoint.open(branch).architecture)))
 
 

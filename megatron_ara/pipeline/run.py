@@ -13,7 +13,6 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.engine.architecture import read_architecture
 from megatron_ara.engine.checkpoint import Checkpoint
-from megatron_ara.engine.conversion import open_weights
 from megatron_ara.engine.world import World, join_world
 from megatron_ara.evaluation.scores import ModelScores
 from megatron_ara.pipeline.comparison import compare, held_out_change, held_out_texts
@@ -21,7 +20,6 @@ from megatron_ara.pipeline.folder import SECTIONS, RunFolder
 from megatron_ara.pipeline.ledger import Ledger
 from megatron_ara.pipeline.posttrain import ChatSection, SectionRows
 from megatron_ara.pipeline.prepare import Preparation
-from megatron_ara.pipeline.pretrain import check_pretraining
 from megatron_ara.pipeline.scores import check_tasks, score_run
 from megatron_ara.pipeline.sections import Prepared, Sections, Start
 from megatron_ara.report.page import write_report
@@ -104,15 +102,11 @@ class _Run:
         """Refuse what can be refused before any long work."""
         recipe, base = self.recipe, self.preparation.base
         vocabulary, begun = Vocabulary.load(base), self.folder.checkpoints()
-        if recipe.sections:
-            architecture = read_architecture(base, vocabulary.size)
-            if not recipe.random_weights:
-                open_weights(base, architecture)
-        if recipe.pretrain:
-            if recipe.pretrain.branch_from and not begun:
-                Checkpoint.open(recipe.pretrain.branch_from)
-            check_pretraining(recipe, recipe.pretrain, architecture, self.world if "pretrain" in training else None)
+        self.preparation.track.check(recipe, base, self.world if "pretrain" in training else None)
+        if recipe.pretrain and recipe.pretrain.branch_from and not begun:
+            Checkpoint.open(recipe.pretrain.branch_from)
         for name in recipe.post_training:
+            architecture = read_architecture(base, vocabulary.size)
             ChatSection(recipe, name).check(vocabulary, architecture, self.world if name in training else None)
         if training and recipe.logging.wandb:
             import_extra("wandb", "wandb")
@@ -147,4 +141,5 @@ class _Run:
         ledger, texts = sections.ledger, held_out_texts(self.recipe, sections.streams, Vocabulary(model))
         models = ({} if self.recipe.random_weights else {"before": sections.prepared.base}) | {"after": model}
         inputs = {"model": ledger.inputs("hf"), "texts": digest(texts)}
-        return read_json(ledger.make("comparison.json", inputs, lambda out: write_json(out, compare(models, texts))))
+        work = partial(compare, models, texts, sections.track.measure)
+        return read_json(ledger.make("comparison.json", inputs, lambda out: write_json(out, work())))

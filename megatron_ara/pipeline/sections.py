@@ -17,7 +17,6 @@ from megatron_ara.data.chat_shards import ChatShards
 from megatron_ara.data.sources import SourceStreams, open_source
 from megatron_ara.engine.architecture import Architecture, read_architecture
 from megatron_ara.engine.checkpoint import MANIFEST
-from megatron_ara.engine.export import export
 from megatron_ara.engine.job import Job, Objective, Phase
 from megatron_ara.engine.loop import train
 from megatron_ara.engine.world import World
@@ -25,8 +24,8 @@ from megatron_ara.objectives.preference import Preference
 from megatron_ara.pipeline.folder import SECTIONS, RunFolder
 from megatron_ara.pipeline.ledger import Ledger
 from megatron_ara.pipeline.posttrain import ChatSection, SectionRows, describe_chat_model, unlearnt_chat_ids
-from megatron_ara.pipeline.pretrain import plan_pretraining
 from megatron_ara.pipeline.reference import reference_log_probs
+from megatron_ara.pipeline.tracks import Track, track_of
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,10 @@ class Sections:
         return start
 
     @cached_property
+    def track(self) -> Track:
+        return track_of(self.first.folder)
+
+    @cached_property
     def streams(self) -> dict[str, SourceStreams]:
         vocabulary, seed, share = Vocabulary.load(self.first.folder), self.recipe.seed, self.prepared.held_out
         return {name: open_source(name, at, vocabulary, seed, share) for name, at in self.prepared.shards.items()}
@@ -94,11 +97,14 @@ class Sections:
         recipe, world, streams = self.recipe, self.world, self.world.together(lambda: self.streams)
         assert recipe.pretrain and start.architecture
         world.require_same("set of shards", {name: source.train.fingerprint for name, source in streams.items()})
-        phases, objective = plan_pretraining(recipe, start.architecture, streams, start.untrained.start, world)
+        phases, objective = self.track.plan(
+            recipe, start.folder, start.architecture, streams, start.untrained.start, world
+        )
         job = self._job("pretrain", start, phases, objective, recipe.pretrain)
         job = replace(job, branch_from=recipe.pretrain.branch_from)
         world.once(partial(self._accept, job))
-        return self._run(job)
+        description = world.once(lambda: self.track.description(recipe, start.folder, self.ledger))
+        return train(replace(job, description=description), world, self.track.build, self.deadline)
 
     def _post_train(self, section: ChatSection, start: Start) -> bool:
         world, template = self.world, self.prepared.rows[section.name].template
@@ -116,7 +122,7 @@ class Sections:
             if (reference := reference_log_probs(job, mixture, world, self.deadline)) is None:
                 return False
             job = replace(job, objective=replace(objective, reference=reference))
-        return self._run(job)
+        return train(job, world, self.track.build, self.deadline)
 
     def _mixture(self, section: ChatSection, vocabulary: Vocabulary) -> ChatMixture:
         folders = self.prepared.rows[section.name].folders
@@ -143,11 +149,6 @@ class Sections:
             raise UserError(f"more {name} would change the model that {folders} began with: move that away first")
         self.folder.save_recipe(self.recipe)
 
-    def _run(self, job: Job) -> bool:
-        from megatron_ara.engine.trainer import build_trainer  # Megatron takes seconds to import
-
-        return train(job, self.world, build_trainer, self.deadline)
-
     def _after(self, name: str) -> Start:
         model = self._export(name, f"{name}/hf")
         architecture = read_architecture(model, Vocabulary(model).size)
@@ -168,7 +169,7 @@ class Sections:
                 f" `megatron-ara export {self.recipe.out}` takes the latest checkpoint"
             )
         last = ends[-1].checkpoint
-        return ledger.make(step, {"checkpoint": ledger.file_hash(last / MANIFEST)}, partial(export, last))
+        return ledger.make(step, {"checkpoint": ledger.file_hash(last / MANIFEST)}, partial(self.track.export, last))
 
 
 def _copy_model(model: Path, out: Path) -> None:

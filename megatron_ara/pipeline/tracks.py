@@ -1,0 +1,109 @@
+"""What differs between a run on a decoder and a run on an encoder."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.config.recipe import Recipe
+from megatron_ara.data.masking import Masker
+from megatron_ara.data.sources import SourceStreams
+from megatron_ara.encoder import family
+from megatron_ara.encoder.masked_export import export_encoder
+from megatron_ara.encoder.masked_trainer import build_masked_trainer
+from megatron_ara.engine.architecture import Architecture, exported_config, read_architecture
+from megatron_ara.engine.checkpoint import Checkpoint
+from megatron_ara.engine.conversion import open_weights, random_tensors
+from megatron_ara.engine.export import Format, export
+from megatron_ara.engine.job import Objective, Phase
+from megatron_ara.engine.learner import Build
+from megatron_ara.engine.world import World
+from megatron_ara.pipeline import comparison, masked, pretrain
+from megatron_ara.pipeline.ledger import Ledger
+
+Streams = Mapping[str, SourceStreams]
+Plan = tuple[list[Phase], Objective]
+
+
+class Decoder:
+    architecture = staticmethod(read_architecture)
+    config = staticmethod(exported_config)
+    export = staticmethod(export)
+    measure = staticmethod(comparison.measure_decoder)
+
+    def check(self, recipe: Recipe, base: Path, world: World | None) -> None:
+        """With no `world`, this launch will not pretrain."""
+        if recipe.pretrain and recipe.pretrain.mask_rate != type(recipe.pretrain)().mask_rate:
+            raise UserError(f"pretrain.mask_rate is for an encoder, and {recipe.base_model} is none: remove it")
+        if recipe.sections:
+            model = read_architecture(base, Vocabulary.load(base).size)
+            if not recipe.random_weights:
+                open_weights(base, model)
+            if recipe.pretrain:
+                pretrain.check_pretraining(recipe, recipe.pretrain, model, world)
+
+    def random_tensors(self, base: Path, model: Architecture, seed: int) -> Iterable[tuple[str, torch.Tensor]]:
+        return random_tensors(model, seed)
+
+    def plan(
+        self, recipe: Recipe, start: Path, model: Architecture, streams: Streams, old_rows: int, world: World
+    ) -> Plan:
+        return pretrain.plan_pretraining(recipe, model, streams, old_rows, world)
+
+    def description(self, recipe: Recipe, start: Path, ledger: Ledger) -> Path | None:
+        """The config and tokenizer that pretraining's checkpoints carry, if not those of `start`."""
+        return None
+
+    @property
+    def build(self) -> Build:
+        from megatron_ara.engine.trainer import build_trainer  # Megatron takes seconds to import
+
+        return build_trainer
+
+
+class Encoder:
+    architecture = staticmethod(family.read_encoder)
+    config = staticmethod(family.exported_encoder_config)
+    export = staticmethod(export_encoder)
+    measure = staticmethod(comparison.measure_encoder)
+    build = staticmethod(build_masked_trainer)
+
+    def check(self, recipe: Recipe, base: Path, world: World | None) -> None:
+        masked.refuse_decoder_keys(recipe)
+        if recipe.pretrain:
+            vocabulary = Vocabulary.load(base)
+            masked.check_masked(recipe, recipe.pretrain, family.read_encoder(base, vocabulary.size))
+            Masker.of(vocabulary, recipe.pretrain.mask_rate)
+            if not recipe.random_weights:
+                family.EncoderWeights(base, vocabulary.size)
+
+    def random_tensors(self, base: Path, model: Architecture, seed: int) -> Iterable[tuple[str, torch.Tensor]]:
+        return family.untrained_tensors(base, model.vocabulary, seed).items()
+
+    def plan(
+        self, recipe: Recipe, start: Path, model: Architecture, streams: Streams, old_rows: int, world: World
+    ) -> Plan:
+        return masked.plan_masked(recipe, model, streams, old_rows, world, Vocabulary(start))
+
+    def description(self, recipe: Recipe, start: Path, ledger: Ledger) -> Path | None:
+        if not recipe.clean or recipe.clean.normalise == "none":
+            return None
+        inputs = {"model": ledger.content_hash([start / "config.json"]), "tokenizer": Vocabulary(start).sha256[:16]}
+        work = partial(masked.describe_encoder, start, recipe.clean.normalise)
+        return ledger.make("pretrain/model", inputs | {"normalise": recipe.clean.normalise}, work)
+
+
+Track = Decoder | Encoder
+
+
+def track_of(model: Path) -> Track:
+    """A folder with only a tokenizer serves the steps that read no weights, which are the same on both."""
+    return Encoder() if (model / "config.json").is_file() and family.is_encoder(model) else Decoder()
+
+
+def export_checkpoint(checkpoint: Path, out: Path, kind: Format = "hf") -> None:
+    track = Encoder() if Checkpoint.open(checkpoint).architecture.is_encoder else Decoder()
+    track.export(checkpoint, out, kind)
