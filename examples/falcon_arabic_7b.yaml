@@ -4,22 +4,23 @@ out: ../runs/falcon-arabic-7b
 base_model: tiiuae/Falcon3-7B-Base
 
 # The categories are those of the paper's table 2. Which language has which, and the paths, are ours.
+# The sizes are made up, so that `megatron-ara plan` works before there is a corpus; `run` does not read them.
 sources:
-  ar_textbooks: {path: data/ar/textbooks, language: ar, category: textbooks}
-  ar_hq: {path: data/ar/hq, language: ar, category: hq}
-  ar_math: {path: data/ar/math, language: ar, category: math}
-  ar_synthetic: {path: data/ar/synthetic, language: ar, category: synthetic}
-  ar_dialects: {path: data/ar/dialects, language: ar, category: dialects}
-  ar_news: {path: data/ar/news, language: ar, category: news}
-  ar_web: {path: data/ar/web, language: ar, category: web}
-  en_textbooks: {path: data/en/textbooks, language: en, category: textbooks}
-  en_hq: {path: data/en/hq, language: en, category: hq}
-  en_math: {path: data/en/math, language: en, category: math}
-  en_synthetic: {path: data/en/synthetic, language: en, category: synthetic}
-  en_news: {path: data/en/news, language: en, category: news}
-  en_web: {path: data/en/web, language: en, category: web}
-  code: {path: data/code, language: code, category: code}
-  multilingual: {path: data/multilingual, language: multi, category: multilang}
+  ar_textbooks: {path: data/ar/textbooks, language: ar, category: textbooks, tokens: 25B}
+  ar_hq: {path: data/ar/hq, language: ar, category: hq, tokens: 15B}
+  ar_math: {path: data/ar/math, language: ar, category: math, tokens: 15B}
+  ar_synthetic: {path: data/ar/synthetic, language: ar, category: synthetic, tokens: 20B}
+  ar_dialects: {path: data/ar/dialects, language: ar, category: dialects, tokens: 1B}
+  ar_news: {path: data/ar/news, language: ar, category: news, tokens: 25B}
+  ar_web: {path: data/ar/web, language: ar, category: web, tokens: 150B}
+  en_textbooks: {path: data/en/textbooks, language: en, category: textbooks, tokens: 80B}
+  en_hq: {path: data/en/hq, language: en, category: hq, tokens: 50B}
+  en_math: {path: data/en/math, language: en, category: math, tokens: 80B}
+  en_synthetic: {path: data/en/synthetic, language: en, category: synthetic, tokens: 50B}
+  en_news: {path: data/en/news, language: en, category: news, tokens: 20B}
+  en_web: {path: data/en/web, language: en, category: web, tokens: 500B}
+  code: {path: data/code, language: code, category: code, tokens: 100B}
+  multilingual: {path: data/multilingual, language: multi, category: multilang, tokens: 10B}
 
 clean: {}  # ours
 
@@ -32,8 +33,7 @@ embeddings:
   weighting: cosine
   dictionary: data/en_ar.tsv
 
-precision: fp8  # ours
-parallel: {tensor: 2}  # ours, as are the stages' layouts: estimated to fit 80 GB, not measured
+precision: fp8  # ours. With no `parallel`, each stage gets the layout that `plan` shows
 
 pretrain:
   batch_tokens: 8M  # ours
@@ -71,7 +71,6 @@ pretrain:
     - name: 2
       tokens: 86.67B
       seq_len: 16K
-      parallel: {tensor: 4}
       shares:
         language: {ar: 38.61, other: 48.06}
         category: {textbooks: 31.59, code: 9.71, hq: 13.51, math: 4.74, synthetic: 5.89,
@@ -79,7 +78,6 @@ pretrain:
     - name: 3
       tokens: 62.62B
       seq_len: 32K
-      parallel: {tensor: 4, context: 2}
       shares:
         language: {ar: 28.62, other: 34.00}
         category: {textbooks: 38.58, code: 2.71, hq: 3.23, math: 16.08, synthetic: 15.70,
@@ -88,7 +86,6 @@ pretrain:
       tokens: 126.73B
       seq_len: 32K
       decay: true
-      parallel: {tensor: 4, context: 2}
       shares:
         language: {ar: 57.39, other: 69.34}
         category: {textbooks: 18.89, code: 1.61, hq: 4.85, math: 30.25, synthetic: 12.56,

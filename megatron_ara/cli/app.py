@@ -7,7 +7,19 @@ from collections.abc import Sequence
 import typer
 from pydantic import ValidationError
 
-from megatron_ara.cli import chat, clean, embeddings, evaluation, examples, inspect, report, shards, tokenizer, training
+from megatron_ara.cli import (
+    chat,
+    clean,
+    embeddings,
+    evaluation,
+    examples,
+    inspect,
+    plan,
+    report,
+    shards,
+    tokenizer,
+    training,
+)
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import note
 
@@ -33,6 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for module in (examples, training, clean, tokenizer, embeddings, shards, inspect, evaluation, report, chat):
+    for module in (examples, plan, training, clean, tokenizer, embeddings, shards, inspect, evaluation, report, chat):
         app.add_typer(module.commands)
     run_app(app, arguments, "megatron-ara")

@@ -1,5 +1,6 @@
-"""The arguments that the commands over a CORPUS share."""
+"""The arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,8 @@ import yaml
 from megatron_ara.common.errors import UserError
 from megatron_ara.corpus import executors, formats
 
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.path=value]...")]
 CorpusPaths = Annotated[
     list[str],
     typer.Argument(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from megatron_ara.cli.evaluation import print_run_scores
+from megatron_ara.cli.options import Overrides, RecipeFile
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
 from megatron_ara.common.errors import UserError
 
@@ -22,8 +23,8 @@ commands = typer.Typer()
 
 @commands.command()
 def run(
-    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key.path=value]...")] = None,
+    recipe: RecipeFile,
+    overrides: Overrides = None,
     only: Annotated[
         str | None,
         typer.Option(

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from megatron_ara.config.base import Section, anchored, listed
+from megatron_ara.config.base import Count, Section, anchored, listed
 from megatron_ara.config.training import Label
 
 
@@ -24,6 +24,7 @@ class Source(Section):
     path: CorpusPaths  # raw text, or the prefix of existing shards
     language: Label = "other"
     category: Label = "other"
+    tokens: Count | None = None  # its size, for `plan` alone
     text_key: str = "text"
     encoding: str = "utf-8"
     text_unit: Literal["line", "paragraph", "file"] = "line"  # what a document is in a .txt file

@@ -55,6 +55,12 @@ class Parallel(Section):
     def model_ranks(self) -> int:
         return self.tensor * self.pipeline * self.context
 
+    def __str__(self) -> str:
+        return (
+            ", ".join(f"{key} {str(value).lower()}" for key, value in self if value != getattr(Parallel(), key))
+            or "undivided"
+        )
+
     def under(self, override: "Parallel | None") -> "Parallel":
         return self.model_copy(update=override.model_dump()) if override else self
 

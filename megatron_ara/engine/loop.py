@@ -132,11 +132,11 @@ class _Loop:
 
     def _announce(self, trainer: Learner, progress: Progress) -> None:
         phase, step = trainer.phase, progress.step
-        where = f"{self.world.size} {self.world.device.type} rank(s), {phase.numerics.precision}"
+        where = f"{self.world.size} {self.world.device.type} rank(s), {phase.numerics.precision}, {phase.layout}"
         message = f"Stage {phase.name}: step {progress.stage_step + 1} of {phase.steps}, on {where}"
         plan = {"stage": phase.name, "steps": phase.steps, "weights": phase.data.get("weights", {})}
         machine = {"ranks": self.world.size, "device": self.world.machine.name, **vars(phase.numerics)}
-        self.journal.event("start", step, message, **plan, **machine)
+        self.journal.event("start", step, message, **plan, **machine, parallel=dict(phase.layout))
         if step == 0:
             self._validate(trainer, progress)
 

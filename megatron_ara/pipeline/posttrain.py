@@ -13,6 +13,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.base import listed
 from megatron_ara.config.posttraining import DEFAULT_SEQ_LEN, Align, PostTraining, RowSource, Sft
 from megatron_ara.config.recipe import Recipe
+from megatron_ara.config.training import Parallel
 from megatron_ara.corpus.paths import find_files
 from megatron_ara.data.chat_mixture import ChatMixture
 from megatron_ara.data.chat_preprocess import Tokenizing, preprocess_rows, try_rows
@@ -20,6 +21,9 @@ from megatron_ara.data.chat_shards import BAD, FORMAT
 from megatron_ara.data.chat_template import TEMPLATE_FILE, ChatTemplate, own_template, template_source
 from megatron_ara.engine.architecture import Architecture, read_architecture
 from megatron_ara.engine.checkpoint import copy_description
+from megatron_ara.engine.costs.choice import choose_setup, fits, shortage
+from megatron_ara.engine.costs.setup import Setup, Workload
+from megatron_ara.engine.hardware import Machine
 from megatron_ara.engine.job import Objective, Phase, Trainable
 from megatron_ara.engine.layout import Numerics, check_layout, choose_numerics
 from megatron_ara.engine.schedule import Schedule
@@ -50,8 +54,24 @@ class ChatSection:
     def _tokenizing(self, vocabulary: Vocabulary, base: Architecture) -> Tokenizing:
         """`align` keeps the template that `sft` taught."""
         choice = self.settings.chat_template or next(iter(self.recipe.post_training.values())).chat_template
-        seq_len = self.settings.seq_len or min(DEFAULT_SEQ_LEN, base.context)
-        return Tokenizing(vocabulary.folder, template_source(vocabulary, choice), seq_len, self.name == "align")
+        return Tokenizing(
+            vocabulary.folder, template_source(vocabulary, choice), self.seq_len(base), self.name == "align"
+        )
+
+    def seq_len(self, base: Architecture) -> int:
+        return self.settings.seq_len or min(DEFAULT_SEQ_LEN, base.context)
+
+    def place(self, model: Architecture, seq_len: int, untrained: Iterable[int], machine: Machine) -> Setup:
+        """For rows of the full length. A pair's two answers stay in one micro-batch."""
+        settings, layout, pairs = (
+            self.settings,
+            self.recipe.parallel.under(self.settings.parallel),
+            self.name == "align",
+        )
+        longest = 2 * seq_len if pairs and layout.micro_batch == 1 else seq_len
+        trainable = Trainable.of(settings.lora, untrained)
+        work = Workload(model, longest, settings.batch_size, trainable, uneven=True, summed=not pairs)
+        return choose_setup(work, layout, machine, partial(self._numerics, model, machine))
 
     def check(self, vocabulary: Vocabulary, base: Architecture, world: World | None) -> None:
         """What can be refused before long work. With no `world`, other machines will train."""
@@ -60,9 +80,9 @@ class ChatSection:
             how = self._tokenizing(vocabulary, base)
             if isinstance(settings, Sft) and settings.pose and settings.pose < how.seq_len:
                 raise UserError(f"pose is the context to reach, so it cannot be below seq_len, {how.seq_len}")
-            check_layout(layout, base, world.size if world else layout.model_ranks)
+            check_layout(layout, base, layout.model_ranks)
             if world:
-                self._numerics(base, world)
+                self.place(base, how.seq_len, (), world.machine)
             try_rows(settings.data, how)
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from error
@@ -80,7 +100,7 @@ class ChatSection:
         return SectionRows(how.template, folders)
 
     def phase(self, mixture: ChatMixture, model: Architecture, untrained: Iterable[int], world: World) -> Phase:
-        settings, layout, steps = self.settings, self.recipe.parallel.under(self.settings.parallel), mixture.steps
+        settings, steps = self.settings, mixture.steps
         seq_len = max(shards.manifest.seq_len for shards in mixture.shards.values())
         data = {
             "seed": self.recipe.seed,
@@ -100,16 +120,19 @@ class ChatSection:
             data["loss"] = settings.formula._asdict()
         warmup = settings.optimizer.warmup_steps
         warmup = round(settings.warmup * steps) if warmup is None else warmup
+        setup = self.place(model, seq_len, untrained, world.machine)
+        if not fits(setup):
+            world.note(f"{self.name} may run out of memory: {shortage(setup)}")
         return Phase(
             self.name,
             steps,
             Schedule(warmup, 0, max(1, steps - warmup), -warmup),
             replace(model, context=max(model.context, context)),
-            layout,
-            self._numerics(model, world),
+            setup.layout,
+            setup.numerics,
             data,
-            Trainable.of(settings.lora, untrained),
-            micro_batch_tokens=seq_len * layout.micro_batch,
+            setup.work.trainable,
+            micro_batch_tokens=seq_len * setup.layout.micro_batch,
         )
 
     def objective(self, mixture: ChatMixture) -> Objective:
@@ -118,10 +141,10 @@ class ChatSection:
             return Preference(mixture, self.settings.formula)
         return Supervised(mixture, self.settings.pose if isinstance(self.settings, Sft) else None)
 
-    def _numerics(self, model: Architecture, world: World) -> Numerics:
+    def _numerics(self, model: Architecture, machine: Machine, layout: Parallel) -> Numerics:
         """Preference losses are small differences of sums, which FP8 blurs: `align` must ask for it itself."""
-        settings, layout = self.settings, self.recipe.parallel.under(self.settings.parallel)
-        choose = partial(choose_numerics, model=model, layout=layout, machine=world.machine, settings=settings)
+        settings = self.settings
+        choose = partial(choose_numerics, model=model, layout=layout, machine=machine, settings=settings)
         asked = settings.precision or self.recipe.precision
         if self.name == "align" and settings.precision != "fp8" and "fp8" in (asked, choose("auto").precision):
             asked = "fp32" if asked == "fp32" else "bf16"

@@ -41,7 +41,7 @@ class Preparation:
         saved = RunFolder(recipe.out).checkpoints()
         self._trained = bool(saved)
         self._trained_sources = {name for _, one in saved for stage in one.stages for name in stage.get("weights", ())}
-        self.raw = {name: _corpus(source) for name, source in recipe.sources.items() if not _is_sharded(name, source)}
+        self.raw = {name: corpus_of(source) for name, source in recipe.sources.items() if not _is_sharded(name, source)}
         self._raw_files = {name: corpus.files() for name, corpus in self.raw.items()}
 
     @cached_property
@@ -196,7 +196,7 @@ def _is_sharded(name: str, source: Source) -> bool:
     return sharded
 
 
-def _corpus(source: Source) -> Corpus:
+def corpus_of(source: Source) -> Corpus:
     return Corpus(source.path, source.text_key, source.encoding, text_unit=source.text_unit, max_bad=source.max_bad)
 
 

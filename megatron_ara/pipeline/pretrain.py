@@ -2,37 +2,55 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.recipe import Recipe
-from megatron_ara.config.training import Pretrain
-from megatron_ara.data.mixture import stage_weights
+from megatron_ara.config.training import Pretrain, Stage
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.costs.choice import choose_setup, fits, shortage
+from megatron_ara.engine.costs.setup import Setup, Workload
+from megatron_ara.engine.hardware import Machine
 from megatron_ara.engine.job import Phase, Trainable
 from megatron_ara.engine.layout import check_batch, check_layout, choose_numerics
 from megatron_ara.engine.schedule import schedules
 from megatron_ara.engine.world import World
-from megatron_ara.objectives.next_token import NextToken
-from megatron_ara.pipeline.stages import naming, remarks, size_stage, stage_seq_len
+from megatron_ara.objectives.next_token import Mixture, NextToken
+from megatron_ara.pipeline.stages import naming, remarks, size_stage
 
 
 def check_pretraining(recipe: Recipe, settings: Pretrain, model: Architecture, world: World | None) -> None:
     """Everything that can be refused before the corpus is read. With no `world`, other machines will train."""
     for stage in settings.stages:
-        stage_weights(stage, recipe.sources, dict.fromkeys(recipe.sources, 1))
-        layout = recipe.parallel.under(stage.parallel)
+        mixture, _ = size_stage(recipe, stage, model.context, dict.fromkeys(recipe.sources, 1))
+        layout, batch_tokens = recipe.parallel.under(stage.parallel), stage.batch_tokens or settings.batch_tokens
         with naming(stage):
-            if stage.pose and stage.pose < stage_seq_len(stage, model.context):
-                raise UserError(
-                    f"pose is the context to reach, so it cannot be below seq_len, {stage_seq_len(stage, model.context)}"
-                )
-            ranks = world.size if world else layout.model_ranks
-            check_layout(layout, model, ranks)
-            if batch_tokens := stage.batch_tokens or settings.batch_tokens:
-                check_batch(batch_tokens, stage_seq_len(stage, model.context), layout, ranks)
-            if world:
-                choose_numerics(recipe.precision, model, layout, world.machine, settings)
+            if stage.pose and stage.pose < mixture.seq_len:
+                raise UserError(f"pose is the context to reach, so it cannot be below seq_len, {mixture.seq_len}")
+            check_layout(layout, model, layout.model_ranks)
+            if batch_tokens:
+                check_batch(batch_tokens, mixture.seq_len, layout, layout.model_ranks)
+        if world:  # a default batch may follow the corpus's size, which is not known yet
+            place_stage(recipe, stage, model, mixture, range(0), world.machine, not (batch_tokens or stage.tokens))
+
+
+def place_stage(
+    recipe: Recipe,
+    stage: Stage,
+    model: Architecture,
+    mixture: Mixture,
+    new_ids: range,
+    machine: Machine,
+    any_batch: bool = False,
+) -> Setup:
+    settings = recipe.pretrain
+    assert settings
+    trainable = Trainable.only_rows(new_ids) if stage.train == "new_rows" else Trainable.of(settings.lora, new_ids)
+    work = Workload(model, mixture.seq_len, mixture.sequences, trainable, uneven=any_batch)
+    numerics = partial(choose_numerics, recipe.precision, model, machine=machine, settings=settings)
+    with naming(stage):
+        return choose_setup(work, recipe.parallel.under(stage.parallel), machine, numerics)
 
 
 def plan_pretraining(
@@ -50,9 +68,9 @@ def plan_pretraining(
     )
     phases, new_ids = [], range(old_rows, model.vocabulary)
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):
-        layout = recipe.parallel.under(stage.parallel)
-        with naming(stage):
-            check_batch(mixture.sequences * mixture.seq_len, mixture.seq_len, layout, world.size)
+        setup = place_stage(recipe, stage, model, mixture, new_ids, world.machine)
+        if not fits(setup):
+            world.note(f"Stage {stage.name} may run out of memory: {shortage(setup)}")
         model = replace(
             model.with_rope_theta(stage.rope_theta), context=max(model.context, stage.pose or mixture.seq_len)
         )
@@ -65,9 +83,10 @@ def plan_pretraining(
             "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
             "branch_from": settings.branch_from and settings.branch_from.name,
         }
-        numerics = choose_numerics(recipe.precision, model, layout, world.machine, settings)
-        trainable = Trainable.only_rows(new_ids) if stretch.new_rows else Trainable.of(settings.lora, new_ids)
-        phases.append(Phase(str(stage.name), stretch.steps, schedule, model, layout, numerics, data, trainable))
+        trainable = setup.work.trainable
+        phases.append(
+            Phase(str(stage.name), stretch.steps, schedule, model, setup.layout, setup.numerics, data, trainable)
+        )
     for remark in remarks(sized, streams):
         world.note(remark)
     largest_batch = max(mixture.sequences * mixture.seq_len for mixture in mixtures)

@@ -21,7 +21,7 @@ from megatron_ara.engine.export import Format, export
 from megatron_ara.engine.job import Objective, Phase
 from megatron_ara.engine.learner import Build
 from megatron_ara.engine.world import World
-from megatron_ara.pipeline import comparison, masked, pretrain
+from megatron_ara.pipeline import comparison, masked, pretrain, stages
 from megatron_ara.pipeline.ledger import Ledger
 
 Streams = Mapping[str, SourceStreams]
@@ -33,17 +33,22 @@ class Decoder:
     config = staticmethod(exported_config)
     export = staticmethod(export)
     measure = staticmethod(comparison.measure_decoder)
+    size_stage = staticmethod(stages.size_stage)
 
     def check(self, recipe: Recipe, base: Path, world: World | None) -> None:
         """With no `world`, this launch will not pretrain."""
-        if recipe.pretrain and recipe.pretrain.mask_rate != type(recipe.pretrain)().mask_rate:
-            raise UserError(f"pretrain.mask_rate is for an encoder, and {recipe.base_model} is none: remove it")
         if recipe.sections:
             model = read_architecture(base, Vocabulary.load(base).size)
             if not recipe.random_weights:
                 open_weights(base, model)
-            if recipe.pretrain:
-                pretrain.check_pretraining(recipe, recipe.pretrain, model, world)
+            self.check_settings(recipe, model, world)
+
+    def check_settings(self, recipe: Recipe, model: Architecture, world: World | None) -> None:
+        """The part of `check` that needs only the base's config."""
+        if recipe.pretrain:
+            if recipe.pretrain.mask_rate != type(recipe.pretrain)().mask_rate:
+                raise UserError(f"pretrain.mask_rate is for an encoder, and {recipe.base_model} is none: remove it")
+            pretrain.check_pretraining(recipe, recipe.pretrain, model, world)
 
     def random_tensors(self, base: Path, model: Architecture, seed: int) -> Iterable[tuple[str, torch.Tensor]]:
         return random_tensors(model, seed)
@@ -69,16 +74,21 @@ class Encoder:
     config = staticmethod(family.exported_encoder_config)
     export = staticmethod(export_encoder)
     measure = staticmethod(comparison.measure_encoder)
+    size_stage = staticmethod(masked.size_masked_stage)
     build = staticmethod(build_masked_trainer)
 
     def check(self, recipe: Recipe, base: Path, world: World | None) -> None:
-        masked.refuse_decoder_keys(recipe)
+        vocabulary = Vocabulary.load(base)
+        self.check_settings(recipe, family.read_encoder(base, vocabulary.size), world)
         if recipe.pretrain:
-            vocabulary = Vocabulary.load(base)
-            masked.check_masked(recipe, recipe.pretrain, family.read_encoder(base, vocabulary.size))
             Masker.of(vocabulary, recipe.pretrain.mask_rate)
             if not recipe.random_weights:
                 family.EncoderWeights(base, vocabulary.size)
+
+    def check_settings(self, recipe: Recipe, model: Architecture, world: World | None) -> None:
+        masked.refuse_decoder_keys(recipe)
+        if recipe.pretrain:
+            masked.check_masked(recipe, recipe.pretrain, model)
 
     def random_tensors(self, base: Path, model: Architecture, seed: int) -> Iterable[tuple[str, torch.Tensor]]:
         return family.untrained_tensors(base, model.vocabulary, seed).items()

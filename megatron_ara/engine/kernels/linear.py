@@ -23,7 +23,7 @@ def product(left: Fp8, right: Fp8, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _add_weight_gradient(weight: torch.Tensor, upstream: Fp8, inputs: Fp8) -> None:
-    """Both come transposed. torch's FP8 product cannot add to its output, which costs a pass; Transformer Engine's can."""
+    """Both come transposed. Transformer Engine's FP8 product can add to its output, and torch's needs a pass more."""
     if not weight.requires_grad:
         return
     if weight.is_cuda and find_spec("transformer_engine"):

@@ -80,7 +80,7 @@ def _backward(
 def add_and_norm(
     stream: torch.Tensor, branch: torch.Tensor | None, gain: torch.Tensor, epsilon: float, site: Site | None
 ) -> tuple[torch.Tensor, torch.Tensor, Fp8 | None]:
-    """The sum, its norm, and that in FP8 if there is a `site`. The norm then holds no values, and only takes a gradient."""
+    """The sum, its norm, and that in FP8 if there is a `site`. The norm then has no values, only a gradient."""
     return _AddAndNorm.apply(stream.contiguous(), branch, gain, epsilon, site)
 
 

@@ -1,0 +1,1 @@
+"""What a step will take in memory and in time, and the layout that follows from that."""

@@ -1,0 +1,90 @@
+"""The fastest layout that fits, for whatever the recipe leaves open."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+
+from megatron_ara.common.errors import UserError
+from megatron_ara.config.training import Parallel
+from megatron_ara.engine.costs.memory import peak_bytes, state_bytes
+from megatron_ara.engine.costs.setup import Setup, Workload
+from megatron_ara.engine.costs.timing import step_time
+from megatron_ara.engine.hardware import GIB, Machine
+from megatron_ara.engine.layout import Numerics, check_batch, check_layout
+
+DIVIDING = {"tensor", "pipeline", "context", "interleave"}
+USABLE = {"gpu": 0.9, "cpu": 0.7}  # the rest is for NCCL and the allocator, or for other programs
+MOST_MICRO_BATCH_TOKENS = {"gpu": 32768, "cpu": 1024}
+LEAST_CONTEXT_TOKENS = 1024  # of a sequence on one context rank
+AS_FAST = 1.02  # the estimates cannot tell closer ones apart, so the simpler layout wins
+
+
+def usable_bytes(machine: Machine) -> float:
+    return machine.memory * USABLE["gpu" if machine.gpu else "cpu"]
+
+
+def fits(setup: Setup) -> bool:
+    return peak_bytes(setup) <= usable_bytes(setup.machine)
+
+
+def choose_setup(work: Workload, asked: Parallel, machine: Machine, numerics: Callable[[Parallel], Numerics]) -> Setup:
+    """If none fits it is the leanest, since the estimate may be high; unless the weights' state alone is too large."""
+
+    def checked(layout: Parallel) -> Setup:
+        check_layout(layout, work.model, machine.ranks)
+        if not work.uneven:
+            check_batch(work.sequences * work.seq_len, work.seq_len, layout, machine.ranks)
+        return Setup(work, layout, numerics(layout), machine)
+
+    setups = []
+    for layout in _layouts(work, asked, machine):
+        with suppress(UserError):
+            setups.append(_with_least_recomputation(checked(layout), asked))
+    setups = setups or [checked(asked)]  # which says why
+    if fitting := {at: step_time(setup).seconds for at, setup in enumerate(setups) if fits(setup)}:
+        fastest = [setups[at] for at, seconds in fitting.items() if seconds <= AS_FAST * min(fitting.values())]
+        return min(fastest, key=lambda setup: (setup.layout.model_ranks, setup.layout.micro_batch))
+    leanest = min(setups, key=peak_bytes)
+    if state_bytes(leanest) > machine.memory:
+        raise UserError(shortage(leanest))
+    return leanest
+
+
+def shortage(setup: Setup) -> str:
+    machine, state = setup.machine, state_bytes(setup)
+    mends = "more ranks, a `parallel` that divides the model more (or none), or lora"
+    if state < usable_bytes(machine):
+        mends = f"a shorter seq_len, {mends}"
+    return (
+        f"on {machine.ranks} × {machine.name} ({setup.layout}), a rank needs about {peak_bytes(setup) / GIB:,.1f} GiB,"
+        f" {state / GIB:,.1f} of them for weights, gradients and optimizer, and can use"
+        f" {usable_bytes(machine) / GIB:,.1f}: use {mends}"
+    )
+
+
+def _layouts(work: Workload, asked: Parallel, machine: Machine) -> Iterator[Parallel]:
+    if asked.model_fields_set & DIVIDING:
+        yield asked
+        return
+    divisors = [size for size in range(1, min(machine.ranks, 128) + 1) if machine.ranks % size == 0]
+    tensors = [size for size in divisors if size <= machine.node_ranks]
+    contexts = [size for size in divisors if size == 1 or work.seq_len >= size * LEAST_CONTEXT_TOKENS]
+    most = MOST_MICRO_BATCH_TOKENS["gpu" if machine.gpu else "cpu"] // work.seq_len
+    micro_batches = [1 << power for power in range(max(1, most).bit_length())]
+    if work.uneven or "micro_batch" in asked.model_fields_set:
+        micro_batches = [asked.micro_batch]
+    for tensor, pipeline, context, micro_batch in product(tensors, divisors, contexts, micro_batches):
+        yield asked.under(Parallel(tensor=tensor, pipeline=pipeline, context=context, micro_batch=micro_batch))
+
+
+def _with_least_recomputation(setup: Setup, asked: Parallel) -> Setup:
+    if "recompute" in asked.model_fields_set:
+        return setup
+
+    def recomputing(layers: int) -> Setup:
+        return replace(setup, layout=setup.layout.under(Parallel(recompute=layers)))
+
+    most = setup.layers // setup.layout.interleave
+    return recomputing(bisect_left(range(most), True, key=lambda layers: fits(recomputing(layers))))

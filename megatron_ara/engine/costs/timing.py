@@ -1,0 +1,95 @@
+"""A step's time, from its arithmetic, its passes over memory and its messages.
+
+The shares of the peak and the bytes of each pass are fitted to stock Megatron-Core with Transformer Engine on one H100.
+The messages' rates are assumed, and none of them is taken to overlap with computing.
+"""
+
+from typing import NamedTuple
+
+from megatron_ara.engine.costs.setup import Setup
+from megatron_ara.engine.hardware import CARDS, Card
+
+PRODUCT_SHARE = {"fp8": 1.21, "bf16": 0.70, "fp32": 0.05}  # of the BF16 peak
+ATTENTION_SHARE = 0.35
+WEB_SPAN = 4700  # attention within documents of web lengths costs as much as in ones that all have this length
+LAUNCH_SECONDS = 1.5e-3  # assumed: what the host takes to start a layer's kernels, both ways
+LINK_SHARE = 0.7
+NETWORK_RATE = 45e9  # a 400 Gb/s adapter for each GPU
+CPU = Card(0.4, 0, 20e9, 2e9)  # serves only to rank layouts
+
+
+class StepTime(NamedTuple):
+    computing: float  # seconds, with the pipeline's idle time
+    messages: float
+
+    @property
+    def seconds(self) -> float:
+        return self.computing + self.messages
+
+
+def step_time(setup: Setup, span: int = WEB_SPAN) -> StepTime:
+    """`span` is the length of the documents in a sequence."""
+    layout, card = setup.layout, setup.machine.card or (CARDS["L40S"] if setup.machine.gpu else CPU)
+    turns = setup.micro_batches + (layout.pipeline - 1) / layout.interleave
+    computing = turns * (_layers(setup, card, span) + _head(setup, card))
+    update = 40 * setup.trained_weights / setup.sharers / card.memory_rate
+    return StepTime(computing + update, turns * _micro_batch_messages(setup, card) + _step_messages(setup, card))
+
+
+def _layers(setup: Setup, card: Card, span: int) -> float:
+    work, model, numerics = setup.work, setup.work.model, setup.numerics
+    tokens, peak = setup.tokens / setup.layout.tensor, card.teraflops * 1e12
+    product = 2 * tokens / (peak * PRODUCT_SHARE[numerics.precision if setup.machine.gpu else "bf16"])
+    span = min(span, work.seq_len, 2 * (model.window or span))
+    attention = 6 * tokens * span * model.heads * model.head_size / (peak * ATTENTION_SHARE)
+    token_bytes, weight_bytes = _bytes_moved(setup)
+    moved = (
+        token_bytes * tokens * (model.ffn + 3 * model.hidden) + weight_bytes * model.layer_weights / setup.layout.tensor
+    )
+    passes = moved / card.memory_rate
+    forward = product * model.layer_weights + attention / 4 + passes / 3
+    both_ways = product * (2 * model.layer_weights + work.trained_layer_weights) + attention + passes
+    launch = LAUNCH_SECONDS * setup.machine.gpu
+    return setup.layers * max(both_ways, launch) + setup.recomputed * max(forward, launch / 3)
+
+
+def _bytes_moved(setup: Setup) -> tuple[float, float]:
+    """Beside the products: for each unit of a token's widths, and for each weight. Only the middle two are fitted."""
+    numerics = setup.numerics
+    if numerics.fused_layers:
+        return 28, 8
+    if numerics.transformer_engine:
+        return 52 if numerics.precision == "fp8" else 23, 0
+    return 23 * numerics.dtype.itemsize, 16
+
+
+def _head(setup: Setup, card: Card) -> float:
+    work, fp32 = setup.work, setup.machine.gpu and setup.numerics.precision == "fp32"
+    products = 2 + work.trains_matrices + (not work.summed)
+    rate = card.teraflops * 1e12 * PRODUCT_SHARE["fp32" if fp32 else "bf16"]
+    moved = setup.matrix_weights / work.model.hidden * (6 if setup.numerics.triton else 40)
+    return setup.tokens * (2 * products * setup.matrix_weights / rate + moved / card.memory_rate)
+
+
+def _ring(setup: Setup, card: Card, ranks: int, stride: int) -> float:
+    """Seconds a byte, to gather or scatter between `ranks` ranks that lie `stride` apart."""
+    rate, node = card.link_rate * LINK_SHARE, setup.machine.node_ranks
+    if ranks * stride > node:  # a ring leaves a node through the adapters of all its ranks there
+        rate = min(rate, NETWORK_RATE * LINK_SHARE * max(1, node // stride))
+    return (ranks - 1) / ranks / rate
+
+
+def _micro_batch_messages(setup: Setup, card: Card) -> float:
+    model, layout, size = setup.work.model, setup.layout, setup.numerics.dtype.itemsize
+    hidden = setup.tokens * model.hidden * size
+    keys_and_values = setup.tokens * layout.context * 2 * model.kv_heads * model.head_size * size / layout.tensor
+    tensor = hidden * _ring(setup, card, layout.tensor, 1)
+    context = keys_and_values * _ring(setup, card, layout.context, layout.tensor)
+    pipeline = 2 * layout.interleave * hidden / layout.tensor / (NETWORK_RATE * LINK_SHARE) * (layout.pipeline > 1)
+    return setup.layers * (10 * tensor + 3 * context) + setup.recomputed * (4 * tensor + context) + pipeline
+
+
+def _step_messages(setup: Setup, card: Card) -> float:
+    """Gradients are scattered in FP32, and the new weights gathered."""
+    sent = setup.trained_weights * (4 + setup.numerics.dtype.itemsize)
+    return sent * _ring(setup, card, setup.sharers, setup.layout.tensor)
