@@ -9,6 +9,7 @@ import torch
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
+from megatron_ara.config.training import Pretrain
 from megatron_ara.data.masking import Masker
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.encoder import family
@@ -46,7 +47,7 @@ class Decoder:
     def check_settings(self, recipe: Recipe, model: Architecture, world: World | None) -> None:
         """The part of `check` that needs only the base's config."""
         if recipe.pretrain:
-            if recipe.pretrain.mask_rate != type(recipe.pretrain)().mask_rate:
+            if recipe.pretrain.mask_rate != Pretrain.model_fields["mask_rate"].default:
                 raise UserError(f"pretrain.mask_rate is for an encoder, and {recipe.base_model} is none: remove it")
             pretrain.check_pretraining(recipe, recipe.pretrain, model, world)
 

@@ -1,7 +1,6 @@
 """`clean`'s normalisation as steps of a tokenizer.json, so that a model gets it wherever its tokenizer is loaded."""
 
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import orjson
@@ -12,6 +11,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.clean import Profile
 from megatron_ara.corpus.alphabet import expansions, kinds
 from megatron_ara.data.native_spec import steps_of
+from megatron_ara.tokenizer.character_map import character_map
 from megatron_ara.tokenizer.rules import Step, from_rules
 
 
@@ -29,7 +29,7 @@ def save_prepared(vocabulary: Vocabulary, profile: Profile, out: Path) -> None:
     spec = vocabulary.spec | {"normalizer": normaliser, "added_tokens": [one for one in added if one["id"] not in gone]}
     if gone:  # inside the model's vocabulary, every token keeps its id
         ids = dict(sorted(vocabulary.tokenizer.get_vocab().items(), key=lambda item: item[1]))
-        spec["model"] = spec["model"] | {"vocab": ids}
+        spec["model"] = vocabulary.spec["model"] | {"vocab": ids}
     vocabulary.save(out, orjson.dumps(spec))
     settings = read_json(out / "tokenizer_config.json")
     settings.pop("added_tokens_decoder", None)  # transformers would add them again
@@ -46,11 +46,9 @@ def normaliser_steps(profile: Profile) -> list[Step]:
         runs = re.finditer(b"[%s]+" % re.escape(bytes(kind.value for kind in wanted)), table)
         return "[" + "".join(rf"\x{{{run.start():x}}}-\x{{{run.end() - 1:x}}}" for run in runs) + "]"
 
-    forms: dict[str, str] = defaultdict(str)
-    for code, letters in expansions().items():
-        if table[code] == Kind.FORM.value:
-            forms["".join(map(chr, letters))] += chr(code)
-    steps = [_replace(f"[{shapes}]", letters) for letters, shapes in forms.items()]
+    forms = {chr(code): "".join(map(chr, to)) for code, to in expansions().items() if table[code] == Kind.FORM.value}
+    # The map would swallow a mark that follows a form, so a zero-width space parts them until the next step.
+    steps = [_replace(rf"(?<={any_of(Kind.FORM)})(?=\p{{M}})", "\u200b"), character_map(forms)]
     if profile == "strict":
         return [
             *steps,
