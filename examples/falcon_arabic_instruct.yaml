@@ -4,8 +4,6 @@
 out: ../runs/falcon-arabic-instruct
 base_model: ../runs/falcon-arabic-7b/hf  # from falcon_arabic_7b.yaml
 
-parallel: {tensor: 2}  # ours: estimated to fit 80 GB, not measured
-
 sft:
   data:  # the paths are ours; a folder may hold files of any layout
     - {name: arabic, path: data/sft/ar, weight: 55}  # Aya, WikiReading, Bactrian-X and synthetic chats

@@ -99,7 +99,7 @@ def build_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint |
 
 
 def _loaded_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint | None) -> Trainer:
-    chunks = _build_chunks(phase, world.device)
+    chunks = build_chunks(phase, world.device)
     for chunk in chunks:  # one step may take longer than a hang
         chunk.register_forward_hook(world.pulse.beat)
     slots = [slot for chunk in chunks for slot in chunk.module.slots()]
@@ -112,7 +112,7 @@ def _loaded_trainer(job: Job, phase: Phase, world: World, checkpoint: Checkpoint
     return Trainer(job, phase, world, chunks, optimizer, slice(replicas.rank(), None, replicas.size()))
 
 
-def _build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataParallel]:
+def build_chunks(phase: Phase, device: torch.device) -> list[DistributedDataParallel]:
     layout = phase.layout
     config = transformer_config(phase.architecture, layout, phase.numerics)
     overlap = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1

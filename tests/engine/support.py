@@ -10,7 +10,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.training import Parallel, Training
 from megatron_ara.data.packing import IGNORED, Piece, Row
 from megatron_ara.engine import head
-from megatron_ara.engine.architecture import read_architecture
+from megatron_ara.engine.architecture import Architecture, read_architecture
 from megatron_ara.engine.job import Job, Phase, Trainable
 from megatron_ara.engine.layout import Numerics
 from megatron_ara.engine.schedule import Schedule
@@ -19,6 +19,8 @@ from megatron_ara.engine.trainer import build_trainer
 from megatron_ara.engine.world import join_world
 from megatron_ara.objectives.next_token import NextToken
 from megatron_ara.pipeline.folder import find_checkpoint
+
+FALCON3_7B = Architecture("llama", 28, 3072, 23040, 12, 4, 256, 163840, 1e-6, False, None, 32768, {})
 
 
 @dataclass

@@ -11,7 +11,7 @@ import torch
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
 from megatron_ara.engine.journal import read_lines
-from tests.engine.support import engine_log_probs, random_row, reference, reference_log_probs
+from tests.engine.support import engine_log_probs, random_row, reference, reference_log_probs, with_trainer
 from tests.tiny import build_model, losses, train, write_recipe
 
 pytestmark = [
@@ -38,10 +38,12 @@ def test_packed_bf16_log_probs_follow_transformers(tmp_path, family):
     torch.testing.assert_close(log_probs, expected, atol=0.1, rtol=0)
 
 
-def test_fp8_trains_resumes_and_exports(wide, tmp_path):
-    whole = train(wide, tmp_path / "whole", *FP8)
-    train(wide, tmp_path / "parts", *FP8, "pretrain.stop_at_step=20")
-    parts = train(wide, tmp_path / "parts", *FP8, only=None)
+@pytest.mark.parametrize("triton", [False, True])
+def test_fp8_trains_resumes_and_exports(wide, tmp_path, triton):
+    settings = [*FP8, f"pretrain.triton={triton}"]
+    whole = train(wide, tmp_path / "whole", *settings)
+    train(wide, tmp_path / "parts", *settings, "pretrain.stop_at_step=20")
+    parts = train(wide, tmp_path / "parts", *settings, only=None)
     start = next(event for event in read_lines(tmp_path / "whole/pretrain/events.jsonl") if event["event"] == "start")
     assert (start["precision"], start["transformer_engine"]) == ("fp8", True)
     assert losses(whole)[-1] < losses(whole)[0] - 1
@@ -49,8 +51,21 @@ def test_fp8_trains_resumes_and_exports(wide, tmp_path):
 
     exported, row = tmp_path / "parts" / "hf", random_row([100, 31])
     expected = reference_log_probs(reference(exported), row, Vocabulary(exported).size).detach()
-    (log_probs,) = engine_log_probs(exported, [row], precision="fp8")
+    (log_probs,) = engine_log_probs(exported, [row], precision="fp8", triton=triton)
     assert (log_probs - expected).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_fp8_gradients_of_several_micro_batches_follow_fp32(tmp_path, triton):
+    """Both kinds of layer add to the gradient inside Transformer Engine's product."""
+    folder, rows = build_model(tmp_path / "model", **WIDE), [random_row([100, 156], seed) for seed in range(3)]
+
+    def use(trainer):
+        trainer.gradients(rows)
+        return {slot.fused.key: slot.parameter.main_grad.flatten().clone() for slot, _, _ in trainer.optimizer.shares}
+
+    exact, found = with_trainer(folder, use), with_trainer(folder, use, "fp8", triton)
+    assert all((found[key] - exact[key]).norm() < 0.5 * exact[key].norm() for key in exact)
 
 
 @pytest.mark.parametrize("precision", ["fp8", "bf16"])

@@ -7,10 +7,8 @@ import pytest
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.training import Lora, Parallel, Training
 from megatron_ara.engine import layout
-from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.hardware import Machine
-
-FALCON3_7B = Architecture("llama", 28, 3072, 23040, 12, 4, 256, 163840, 1e-6, False, None, 32768, {})
+from tests.engine.support import FALCON3_7B
 
 
 def numerics(asked, fp8=True, bf16=True, engine=True, name="this card", model=FALCON3_7B, context=1, **settings):

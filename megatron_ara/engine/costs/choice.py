@@ -70,7 +70,9 @@ def _layouts(work: Workload, asked: Parallel, machine: Machine) -> Iterator[Para
         return
     divisors = [size for size in range(1, min(machine.ranks, 128) + 1) if machine.ranks % size == 0]
     tensors = [size for size in divisors if size <= machine.node_ranks]
-    contexts = [size for size in divisors if size == 1 or work.seq_len >= size * LEAST_CONTEXT_TOKENS]
+    contexts = [
+        size for size in divisors if size.bit_count() == 1 and size <= max(1, work.seq_len // LEAST_CONTEXT_TOKENS)
+    ]
     most = MOST_MICRO_BATCH_TOKENS["gpu" if machine.gpu else "cpu"] // work.seq_len
     micro_batches = [1 << power for power in range(max(1, most).bit_length())]
     if work.uneven or "micro_batch" in asked.model_fields_set:

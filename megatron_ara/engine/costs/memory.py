@@ -1,5 +1,7 @@
 """A rank's peak memory, counted from the tensors that the engine keeps."""
 
+import math
+
 from megatron_ara.engine.costs.setup import Setup
 from megatron_ara.engine.hardware import GIB
 from megatron_ara.engine.head import KEPT_LOGITS, SLICE_LOGITS
@@ -31,7 +33,8 @@ def peak_bytes(setup: Setup) -> float:
     first = min(first_holds, setup.micro_batches) * kept + going_back
     last = min(stages - (stages - 1) / chunks, setup.micro_batches) * kept + max(going_back, _head_bytes(setup))
     embedding_gradient = setup.work.trains_matrices * setup.matrix_weights * (size + _added_through_a_copy(setup))
-    return state_bytes(setup) + max(first, last, embedding_gradient)
+    reduced = 0 if setup.machine.gpu else 4 * setup.trained_weights  # gloo copies the gradients to sum them
+    return state_bytes(setup) + max(first, last, embedding_gradient, reduced)
 
 
 def host_bytes(setup: Setup) -> float:
@@ -59,12 +62,15 @@ def _layer_bytes(setup: Setup) -> float:
         hidden, query, key, ffn = 6, 5, 4, 5
     elif numerics.transformer_engine:
         hidden, query, key, ffn = 8, 4, 4, 6
-    else:
-        hidden, query, key, ffn = 4 * size + (0 if setup.machine.gpu else 16 - 2 * size), 3 * size, 2 * size, 5 * size
-    if not numerics.transformer_engine:
-        key *= layout.context  # every rank holds the whole documents' keys and values
+    else:  # a CPU's norm keeps two FP32 copies
+        hidden, query, key, ffn = 2 * size + (2 * size if setup.machine.gpu else 16), 4 * size, 3 * size, 5 * size
+    mask = 0
+    if not numerics.transformer_engine and layout.context > 1:  # a rank holds whole documents' keys and values
+        query, key = query - size, 2 * size * layout.context
+    if not numerics.transformer_engine and (layout.context > 1 or setup.work.seq_len > (model.window or math.inf)):
+        mask = setup.work.seq_len * size
     divided = model.head_size * (query * model.heads + key * model.kv_heads) + ffn * model.ffn
-    return setup.tokens * (hidden * model.hidden / _norm_ranks(setup) + divided / layout.tensor)
+    return setup.tokens * (hidden * model.hidden / _norm_ranks(setup) + divided / layout.tensor + mask)
 
 
 def _layer_backward_bytes(setup: Setup) -> float:

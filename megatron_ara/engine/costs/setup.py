@@ -16,7 +16,7 @@ class Workload:
     model: Architecture
     seq_len: int
     sequences: int  # in a step
-    trainable: Trainable = Trainable()
+    trainable: Trainable
     uneven: bool = False  # rows of any length up to seq_len, in any number
     summed: bool = True  # the objective's sums_log_probs
 

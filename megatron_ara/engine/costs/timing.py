@@ -50,7 +50,8 @@ def _layers(setup: Setup, card: Card, span: int) -> float:
     forward = product * model.layer_weights + attention / 4 + passes / 3
     both_ways = product * (2 * model.layer_weights + work.trained_layer_weights) + attention + passes
     launch = LAUNCH_SECONDS * setup.machine.gpu
-    return setup.layers * max(both_ways, launch) + setup.recomputed * max(forward, launch / 3)
+    ring = (setup.layout.context - 1) * launch / 2  # attention is started and merged once for each context rank
+    return setup.layers * (max(both_ways, launch) + ring) + setup.recomputed * (max(forward, launch / 3) + ring / 3)
 
 
 def _bytes_moved(setup: Setup) -> tuple[float, float]:

@@ -17,9 +17,9 @@ from megatron_ara.engine.kernels.tiles import cast, cast_gradient, swiglu, swigl
 Sites = defaultdict[str, Site]
 
 
-def product(left: Fp8, right: Fp8, dtype: torch.dtype) -> torch.Tensor:
-    """left @ right.T"""
-    return torch._scaled_mm(left.data, right.data.T, left.unit, right.unit, out_dtype=dtype)
+def product(left: Fp8, right: Fp8, dtype: torch.dtype, forward: bool = False) -> torch.Tensor:
+    """left @ right.T. As in Transformer Engine, only the forward pass sums at the tensor cores' lower precision."""
+    return torch._scaled_mm(left.data, right.data.T, left.unit, right.unit, out_dtype=dtype, use_fast_accum=forward)
 
 
 def _add_weight_gradient(weight: torch.Tensor, upstream: Fp8, inputs: Fp8) -> None:
@@ -50,7 +50,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, hidden: torch.Tensor, codes: Fp8, weight: torch.Tensor, sites: Sites) -> torch.Tensor:
         ctx.save_for_backward(*codes)
         ctx.weight, ctx.sites = weight, sites
-        return product(codes, cast(weight, sites["weight"]), hidden.dtype)
+        return product(codes, cast(weight, sites["weight"]), hidden.dtype, forward=True)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -68,11 +68,11 @@ class _GatedMlp(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, codes: Fp8, up: torch.Tensor, down: torch.Tensor, sites: Sites
     ) -> torch.Tensor:
-        wide = product(codes, cast(up, sites["up"]), hidden.dtype)
+        wide = product(codes, cast(up, sites["up"]), hidden.dtype, forward=True)
         activation = swiglu(wide, sites["activation"])
         ctx.save_for_backward(wide, activation.unit, *codes)
         ctx.weights, ctx.sites = (up, down), sites
-        return product(activation, cast(down, sites["down"]), hidden.dtype)
+        return product(activation, cast(down, sites["down"]), hidden.dtype, forward=True)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

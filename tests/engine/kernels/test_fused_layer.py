@@ -25,7 +25,9 @@ def unrounded():
     stack = ExitStack()
     for module, name in ((tiles, "VALUES"), (tiles, "GRADIENTS"), (norm, "VALUES"), (Numerics, "dtype")):
         stack.enter_context(patch.object(module, name, torch.float32))
-    stack.enter_context(patch.object(linear, "product", lambda a, b, _: a.data * a.unit @ (b.data * b.unit).T))
+    stack.enter_context(
+        patch.object(linear, "product", lambda a, b, _, forward=False: a.data * a.unit @ (b.data * b.unit).T)
+    )
     return stack
 
 
