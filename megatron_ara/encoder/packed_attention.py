@@ -25,13 +25,19 @@ def packed_attention(offsets: Sequence[int], reach: int | None, device: torch.de
     if device.type == "cuda" and dtype == torch.bfloat16:
         from torch.nn.attention.varlen import varlen_attn
 
-        starts = torch.tensor(offsets, dtype=torch.int32).to(device, non_blocking=True)
+        starts = sent(np.array(offsets, np.int32), device)
         longest = max(stop - start for start, stop in pairwise(offsets))
         window = (-1, -1) if reach is None else (reach, reach)
         flash: Any = varlen_attn
         return partial(flash, cu_seq_q=starts, cu_seq_k=starts, max_q=longest, max_k=longest, window_size=window)
     tiles = list(_tiles(offsets, offsets[-1] if reach is None else reach, device, dtype))
     return partial(_TiledAttention.apply, tiles)
+
+
+def sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy does not wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _tiles(offsets: Sequence[int], reach: int, device: torch.device, dtype: torch.dtype) -> Iterator[Tile]:
@@ -45,7 +51,7 @@ def _tiles(offsets: Sequence[int], reach: int, device: torch.device, dtype: torc
         first, last = offsets[text_of[start]], offsets[text_of[stop - 1] + 1]
         queries, keys = slice(start, stop), slice(max(first, start - reach), min(last, stop + reach))
         seen = (text_of[queries, None] == text_of[keys]) & (abs(places[queries, None] - places[keys]) <= reach)
-        yield Tile(queries, keys, torch.from_numpy(np.where(seen, 0, -np.inf)).to(device, dtype))
+        yield Tile(queries, keys, sent(np.where(seen, 0, -np.inf), device).to(dtype))
         start = stop
 
 

@@ -1,7 +1,7 @@
 """A masked language model's loss on pieces of text, and its gradient."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,17 +9,12 @@ from torch.nn.functional import embedding, linear
 
 from megatron_ara.data.packing import IGNORED, Piece, pack, padded_length
 from megatron_ara.encoder.family import BY_TOKEN, EMBEDDING, OUTPUT, OUTPUT_BIAS
+from megatron_ara.encoder.packed_attention import sent
 from megatron_ara.encoder.packed_network import PackedNetwork, Tensors
-from megatron_ara.engine.head import SLICE_LOGITS
+from megatron_ara.engine.accumulation import add_product
+from megatron_ara.engine.head import SLICE_LOGITS, PlainSoftmax, Slice
 
 PASS_TOKENS = {"cpu": 1024, "cuda": 16_384}  # in one forward pass: stays in a CPU's cache; keeps a GPU busy
-
-
-class _Slice(NamedTuple):
-    rows: slice  # of the vocabulary
-    logits: torch.Tensor
-    columns: torch.Tensor  # each label's, in them
-    inside: torch.Tensor  # 1 where the label is in this slice, or 0
 
 
 class PackedModel:
@@ -53,43 +48,51 @@ class PackedModel:
         if not len(labelled):
             return torch.zeros(0, device=device)
         arrays = (packed.inputs, packed.positions, labelled, packed.labels[labelled])
-        ids, positions, places, labels = (torch.from_numpy(one).to(device, non_blocking=True) for one in arrays)
+        ids, positions, places, labels = (sent(one, device) for one in arrays)
         rows = embedding(ids, self._embedding).requires_grad_(learn)
         with torch.set_grad_enabled(learn):
             states = self._network.states(rows, packed.offsets, positions, places)
-        slices = list(self._logits(states, labels))
-        normaliser = torch.stack([one.logits.float().logsumexp(1) for one in slices]).logsumexp(0)[:, None]
-        losses = normaliser - sum(one.logits.gather(1, one.columns) * one.inside for one in slices)
+        slices = list(self._logits(states))
+        losses, normaliser = _cross_entropy(slices, labels)
         if learn:
-            states.backward(self._through_output(states, slices, normaliser))
+            states.backward(self._through_output(states, slices, labels, normaliser))
             assert self._embedding.grad is not None and rows.grad is not None
             self._embedding.grad.index_put_((ids,), rows.grad, accumulate=True)
-        return losses[:, 0]
+        return losses
 
-    def _logits(self, states: torch.Tensor, labels: torch.Tensor) -> Iterator[_Slice]:
+    def _logits(self, states: torch.Tensor) -> Iterator[Slice]:
         """A slice of the vocabulary at a time, so that they never exist whole in FP32."""
         weight = self._working[self._output_name]
         width = max(128, SLICE_LOGITS[states.device.type] // len(states) // 128 * 128)
         for start in range(0, len(weight), width):
-            rows, columns = slice(start, start + width), labels[:, None] - start
-            logits = linear(states, weight[rows], None if self._bias is None else self._bias[rows].to(weight.dtype))
-            held = columns.clamp(0, logits.shape[1] - 1)
-            yield _Slice(rows, logits, held, (held == columns).float())
+            rows = slice(start, start + width)
+            yield rows, linear(states, weight[rows], None if self._bias is None else self._bias[rows].to(weight.dtype))
 
-    def _through_output(self, states: torch.Tensor, slices: list[_Slice], normaliser: torch.Tensor) -> torch.Tensor:
+    def _through_output(
+        self, states: torch.Tensor, slices: list[Slice], labels: torch.Tensor, normaliser: torch.Tensor
+    ) -> torch.Tensor:
         """Add the output layer's gradient, and return that of `states`. It uses `slices` up."""
         weight, to_weight = self._working[self._output_name], self._masters[self._output_name].grad
         assert to_weight is not None
-        pull = torch.zeros_like(states, dtype=torch.float32)
+        pull, upstream = torch.zeros_like(states, dtype=torch.float32), torch.full_like(normaliser, -1)
         while slices:
-            rows, logits, columns, inside = slices.pop()
-            errors = logits.float().sub_(normaliser).exp_().scatter_add_(1, columns, -inside)
+            rows, logits = slices.pop()
+            errors = PlainSoftmax().gradient(logits, normaliser, labels - rows.start, upstream)
+            add_product(pull, errors, weight[rows])
+            add_product(to_weight[rows], errors.T, states)
             if self._bias is not None and self._bias.grad is not None:
-                self._bias.grad[rows] += errors.sum(0)
-            errors = errors.to(weight.dtype)
-            pull += errors @ weight[rows]
-            to_weight[rows] += errors.T @ states
+                self._bias.grad[rows] += errors.sum(0, dtype=torch.float32)
         return pull.to(states.dtype)
+
+
+def _cross_entropy(slices: list[Slice], labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each label's loss, and the logarithm of the softmax's denominator."""
+    normaliser = torch.stack([PlainSoftmax().normaliser(logits) for _, logits in slices]).logsumexp(0)
+    own = torch.zeros_like(normaliser)
+    for rows, logits in slices:
+        columns = (labels - rows.start).clamp(0, logits.shape[1] - 1)
+        own = torch.where(labels >= rows.start, logits.gather(1, columns[:, None])[:, 0], own)
+    return normaliser - own, normaliser
 
 
 def in_passes(pieces: Sequence[Piece], tokens: int) -> Iterator[Sequence[Piece]]:

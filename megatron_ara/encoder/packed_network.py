@@ -22,7 +22,7 @@ class PackedNetwork:
         matrix = tensors["head.dense.weight"]
         self._device, self._dtype = matrix.device, matrix.dtype
         # Attention stays outside of what is compiled, so that all layers share two graphs.
-        fused: Callable[..., Any] = partial(torch.compile, dynamic=True) if matrix.is_cuda else lambda plain: plain
+        fused: Callable[..., Any] = torch.compile if matrix.is_cuda else lambda plain: plain
         self._project, self._mix = fused(_project), fused(_mix)
 
     def states(
@@ -51,14 +51,15 @@ class PackedNetwork:
     def _layer(
         self, layer: Tensors, attend: Attend, turns: torch.Tensor, places: torch.Tensor | None, hidden: torch.Tensor
     ) -> torch.Tensor:
-        attended = attend(*self._project(hidden, layer, turns, self._config.norm_eps)).flatten(1)
+        project = _project if layer is self._layers[0] else self._project  # it has no norm, so it would be a third
+        attended = attend(*project(hidden, layer, turns, self._config.norm_eps)).flatten(1)
         if places is not None:  # after the last attention, the other places have no part in the loss
             hidden, attended = hidden.index_select(0, places), attended.index_select(0, places)
         return self._mix(hidden, attended, layer, self._config.norm_eps)
 
 
 def _project(hidden: torch.Tensor, layer: Tensors, turns: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, ...]:
-    if "attn_norm.weight" in layer:  # the first layer has none
+    if "attn_norm.weight" in layer:
         hidden = _norm(hidden, layer, "attn_norm", epsilon)
     queries, keys, values = _linear(hidden, layer, "attn.Wqkv").unflatten(1, (3, -1, turns.shape[-1])).unbind(1)
     return _rotated(queries, turns), _rotated(keys, turns), values

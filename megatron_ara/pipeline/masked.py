@@ -19,11 +19,19 @@ from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.checkpoint import copy_description
 from megatron_ara.engine.job import Phase, Trainable
 from megatron_ara.engine.layout import Numerics
-from megatron_ara.engine.schedule import Stretch, schedules
+from megatron_ara.engine.schedule import Stretch
 from megatron_ara.engine.world import World
 from megatron_ara.objectives.masked import MaskedTokens
-from megatron_ara.objectives.next_token import Mixture, NextToken
-from megatron_ara.pipeline.stages import naming, remarks, size_stage, stage_seq_len
+from megatron_ara.objectives.next_token import Mixture
+from megatron_ara.pipeline.stages import (
+    naming,
+    remarks,
+    size_stage,
+    stage_data,
+    stage_schedules,
+    stage_seq_len,
+    staged_text,
+)
 from megatron_ara.tokenizer.preparation import save_prepared
 
 DEFAULT_SEQ_LEN = 512
@@ -88,24 +96,14 @@ def plan_masked(
     settings = recipe.pretrain
     assert settings
     sizes = {name: source.train.tokens for name, source in streams.items()}
-    mixtures, stretches = zip(
-        *(size_masked_stage(recipe, one, model.context, sizes) for one in settings.stages), strict=True
-    )
-    warmup = settings.optimizer.warmup_steps
-    rates = schedules(stretches, warmup, warm=bool(settings.branch_from) and warmup is None)
+    sized = [size_masked_stage(recipe, stage, model.context, sizes) for stage in settings.stages]
+    mixtures, stretches = zip(*sized, strict=True)
+    rates = stage_schedules(settings, stretches)
     automatic = "bf16" if world.machine.bf16 else "fp32"
     numerics, phases = Numerics(automatic if recipe.precision == "auto" else recipe.precision, False), []
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):
         layout = recipe.parallel.under(stage.parallel)
-        data = {
-            "seed": recipe.seed,
-            "seq_len": mixture.seq_len,
-            "batch_tokens": mixture.sequences * mixture.seq_len,
-            "mask_rate": settings.mask_rate,
-            "weights": mixture.weights,
-            "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
-            "branch_from": settings.branch_from and settings.branch_from.name,
-        }
+        data = stage_data(recipe, mixture, streams) | {"mask_rate": settings.mask_rate}
         trainable = Trainable.only_rows(range(old_rows, model.vocabulary)) if stretch.new_rows else Trainable()
         in_a_pass = layout.micro_batch * mixture.seq_len if "micro_batch" in layout.model_fields_set else None
         phases.append(
@@ -114,8 +112,7 @@ def plan_masked(
     unframed = [replace(mixture, seq_len=mixture.seq_len - FRAME) for mixture in mixtures]
     for remark in remarks(zip(unframed, stretches, strict=True), streams):
         world.note(remark)
-    largest_batch = max(mixture.sequences * mixture.seq_len for mixture in mixtures)
-    text = NextToken(streams, unframed, settings.validation.tokens or largest_batch // len(streams))
+    text = staged_text(settings, unframed, streams)
     return phases, MaskedTokens(text, Masker.of(vocabulary, settings.mask_rate), recipe.seed)
 
 

@@ -14,10 +14,9 @@ from megatron_ara.engine.costs.setup import Setup, Workload
 from megatron_ara.engine.hardware import Machine
 from megatron_ara.engine.job import Phase, Trainable
 from megatron_ara.engine.layout import check_batch, check_layout, choose_numerics
-from megatron_ara.engine.schedule import schedules
 from megatron_ara.engine.world import World
 from megatron_ara.objectives.next_token import Mixture, NextToken
-from megatron_ara.pipeline.stages import naming, remarks, size_stage
+from megatron_ara.pipeline.stages import naming, remarks, size_stage, stage_data, stage_schedules, staged_text
 
 
 def check_pretraining(recipe: Recipe, settings: Pretrain, model: Architecture, world: World | None) -> None:
@@ -61,11 +60,7 @@ def plan_pretraining(
     sizes = {name: source.train.tokens for name, source in streams.items()}
     sized = [size_stage(recipe, stage, model.context, sizes) for stage in settings.stages]
     mixtures, stretches = zip(*sized, strict=True)
-    rates = schedules(
-        stretches,
-        settings.optimizer.warmup_steps,
-        warm=bool(settings.branch_from) and settings.optimizer.warmup_steps is None,
-    )
+    rates = stage_schedules(settings, stretches)
     phases, new_ids = [], range(old_rows, model.vocabulary)
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):
         setup = place_stage(recipe, stage, model, mixture, new_ids, world.machine)
@@ -74,20 +69,10 @@ def plan_pretraining(
         model = replace(
             model.with_rope_theta(stage.rope_theta), context=max(model.context, stage.pose or mixture.seq_len)
         )
-        data = {
-            "seed": recipe.seed,
-            "seq_len": mixture.seq_len,
-            "batch_tokens": mixture.sequences * mixture.seq_len,
-            "pose": stage.pose,
-            "weights": mixture.weights,
-            "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
-            "branch_from": settings.branch_from and settings.branch_from.name,
-        }
-        trainable = setup.work.trainable
+        data, trainable = stage_data(recipe, mixture, streams), setup.work.trainable
         phases.append(
             Phase(str(stage.name), stretch.steps, schedule, model, setup.layout, setup.numerics, data, trainable)
         )
     for remark in remarks(sized, streams):
         world.note(remark)
-    largest_batch = max(mixture.sequences * mixture.seq_len for mixture in mixtures)
-    return phases, NextToken(streams, mixtures, settings.validation.tokens or largest_batch // len(streams))
+    return phases, staged_text(settings, mixtures, streams)

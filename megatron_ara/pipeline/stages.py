@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.config.recipe import Recipe
-from megatron_ara.config.training import Stage
+from megatron_ara.config.training import Pretrain, Stage
 from megatron_ara.data.mixture import stage_weights
 from megatron_ara.data.sources import SourceStreams
-from megatron_ara.engine.schedule import Stretch
-from megatron_ara.objectives.next_token import Mixture
+from megatron_ara.engine.job import Json
+from megatron_ara.engine.schedule import Schedule, Stretch, schedules
+from megatron_ara.objectives.next_token import Mixture, NextToken
 
 DEFAULT_SEQ_LEN = 2048
 DEFAULT_STEPS = 1000  # at least, in a stage that names no batch
@@ -33,6 +34,30 @@ def size_stage(recipe: Recipe, stage: Stage, context: int, sizes: Mapping[str, i
     batch_tokens = stage.batch_tokens or recipe.pretrain.batch_tokens or default
     stretch = Stretch(math.ceil(tokens / batch_tokens), stage.decay, stage.train == "new_rows")
     return Mixture(weights, seq_len, batch_tokens // seq_len, stage.pose), stretch
+
+
+def stage_schedules(settings: Pretrain, stretches: Sequence[Stretch]) -> list[Schedule]:
+    warmup = settings.optimizer.warmup_steps
+    return schedules(stretches, warmup, warm=bool(settings.branch_from) and warmup is None)
+
+
+def stage_data(recipe: Recipe, mixture: Mixture, streams: Mapping[str, SourceStreams]) -> Json:
+    """Whatever decides a stage's batches."""
+    branch = recipe.pretrain and recipe.pretrain.branch_from
+    return {
+        "seed": recipe.seed,
+        "seq_len": mixture.seq_len,
+        "batch_tokens": mixture.sequences * mixture.seq_len,
+        "pose": mixture.pose,
+        "weights": mixture.weights,
+        "shards": {name: streams[name].train.fingerprint for name in mixture.weights},
+        "branch_from": branch and branch.name,
+    }
+
+
+def staged_text(settings: Pretrain, mixtures: Sequence[Mixture], streams: Mapping[str, SourceStreams]) -> NextToken:
+    largest_batch = max(mixture.sequences * mixture.seq_len for mixture in mixtures)
+    return NextToken(streams, mixtures, settings.validation.tokens or largest_batch // len(streams))
 
 
 def tokens_by_source(mixture: Mixture, stretch: Stretch) -> dict[str, int]:

@@ -79,9 +79,10 @@ class Encoder:
     build = staticmethod(build_masked_trainer)
 
     def check(self, recipe: Recipe, base: Path, world: World | None) -> None:
-        vocabulary = Vocabulary.load(base)
-        self.check_settings(recipe, family.read_encoder(base, vocabulary.size), world)
-        if recipe.pretrain:
+        masked.refuse_decoder_keys(recipe)
+        if recipe.pretrain:  # the steps before it take encoders of any family
+            vocabulary = Vocabulary.load(base)
+            masked.check_masked(recipe, recipe.pretrain, family.read_encoder(base, vocabulary.size))
             Masker.of(vocabulary, recipe.pretrain.mask_rate)
             if not recipe.random_weights:
                 family.EncoderWeights(base, vocabulary.size)
