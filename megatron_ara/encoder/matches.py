@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megatron_ara.common.errors import UserError
+from megatron_ara.common.errors import UserError, import_extra
 from megatron_ara.common.files import digest
 from megatron_ara.corpus.normalise import normalise
 
@@ -28,10 +28,9 @@ def split(matches: Sequence[Match], share: float) -> tuple[list[Match], list[Mat
 
     Groups are held out in the order of their hashes, so neither the seed nor the order of the rows matters.
     """
-    from scipy.cluster.hierarchy import DisjointSet
-
+    hierarchy = import_extra("scipy.cluster.hierarchy", "embed")
     keys = [(loose_key(match.question), loose_key(match.passage)) for match in matches]
-    linked = DisjointSet(key for both in keys for key in both)
+    linked = hierarchy.DisjointSet(key for both in keys for key in both)
     for both in keys:
         linked.merge(*both)
     groups = defaultdict(list)
