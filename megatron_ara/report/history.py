@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ara.engine.job import Json
-from megatron_ara.engine.journal import EVENTS, METRICS, each_line, read_lines
+from megatron_ara.common.logs import EVENTS, METRICS, Json, each_line, read_lines
 
 MOST_POINTS = 300  # of a line; a longer run is averaged
 ALL = "all"

@@ -9,8 +9,7 @@ import yaml
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import read_json, write_bytes
-from megatron_ara.engine.job import Json
-from megatron_ara.engine.journal import EVENTS
+from megatron_ara.common.logs import EVENTS, Json
 from megatron_ara.report import charts
 from megatron_ara.report.history import read_history
 from megatron_ara.report.scores import describe_scores

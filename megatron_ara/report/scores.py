@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from megatron_ara.engine.job import Json
+from megatron_ara.common.logs import Json
 from megatron_ara.report.charts import LEFT, RIGHT, Axis, Chart, chart, fitted
 
 _LANGUAGES = {"ar": "Arabic benchmarks", "en": "English benchmarks", "other": "Other benchmarks"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megatron_ara.engine.job import Json
+from megatron_ara.common.logs import Json
 from megatron_ara.report.charts import Axis, Chart, chart, round_ticks, short
 from megatron_ara.report.history import ALL, HELD_OUT, History
 
