@@ -1,6 +1,8 @@
 """The megatron-ara command."""
 
+import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -39,6 +41,8 @@ def run_app(app: typer.Typer, arguments: Sequence[str] | None = None, name: str 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(200_000)  # reading a large tokenizer.json would set off one full collection after another
+    atexit.register(gc.freeze)  # or leaving takes a second, to collect what torch and transformers made
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then faults a large tensor in 2 MB at a time
     app = typer.Typer(
         help="Teach an English language model Arabic.",
         no_args_is_help=True,

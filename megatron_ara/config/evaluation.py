@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from megatron_ara.config.base import Count, RecipePath, Section, Size, listed
 from megatron_ara.config.training import Name
@@ -127,5 +127,7 @@ class Evaluation(Section):
 
 class EvaluationFile(BaseModel):
     """A recipe, of which only `eval:` is read."""
+
+    model_config = ConfigDict(defer_build=True)
 
     eval: Evaluation

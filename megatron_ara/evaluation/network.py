@@ -18,6 +18,7 @@ from megatron_ara.evaluation.tree import Ids, PrefixTree, prefix_order, shared_l
 # A pass takes enough tokens to keep the matrix products busy; more would only add masked-out attention.
 PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 GENERATED_TOGETHER = {"cpu": (32, 4096), "cuda": (128, 32768)}  # prompts, and their tokens beyond the first prompt's
+SOFTMAX_ROWS = {"cpu": 8, "cuda": 2048}  # on a CPU, what stays in the cache
 CPU_ATTENTION_ROWS = 64
 _UNBOUNDED_WINDOW = 2048
 
@@ -55,8 +56,10 @@ class Network:
         targets = self._tensor(np.concatenate([ids[-count:] for ids, count in zip(sequences, scored, strict=True)]))
         found = torch.empty(2, len(nodes), device=self.device)
         for asked, rows, logits in self._walk(tree, nodes):
-            logs = logits.log_softmax(-1, dtype=torch.float32)
-            found[:, asked] = torch.stack([logs[rows, targets[asked]], logs.amax(-1)[rows]])
+            blocks = logits.split(SOFTMAX_ROWS[self.device.type])
+            top = torch.cat([block.log_softmax(-1, dtype=torch.float32).amax(-1) for block in blocks])[rows]
+            behind = logits.amax(-1)[rows].float() - logits[rows, targets[asked]].float()
+            found[:, asked] = torch.stack([top - behind, top])
         chosen, best = found.cpu().double().numpy()
         if not np.isfinite(chosen).all():
             raise UserError(f"the model in {self.folder} gives probabilities that are not numbers: it is damaged")
