@@ -22,6 +22,7 @@ set -uo pipefail
 : "${SRUN_OPTIONS:=}"              # with pyxis: --container-image=... --container-mounts=... --container-workdir=...
 
 export PYTORCH_ALLOC_CONF=expandable_segments:True
+export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron's advice for tensor parallelism: kernels start in the order given
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$((60 * SAVE_MINUTES))  # or torchrun kills a save 30 s after SIGTERM
 
 requeue() {

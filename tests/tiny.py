@@ -7,9 +7,9 @@ import torch
 import transformers
 import yaml
 
+from megatron_ara.common.logs import read_lines
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.load import load_recipe
-from megatron_ara.engine.journal import read_lines
 from megatron_ara.pipeline.run import run
 from tests.tokenizer.bases import ENGLISH, arabic_documents, build_base
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import differences, file_hash, read_json, write_json
+from megatron_ara.common.logs import Json
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.training import Pretrain
 from megatron_ara.engine.architecture import Architecture
-from megatron_ara.engine.job import Job, Json, Progress
+from megatron_ara.engine.job import Job, Progress
 
 FORMAT = 1
 MANIFEST = "manifest.json"

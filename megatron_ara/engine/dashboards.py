@@ -12,8 +12,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_ara.common.errors import import_extra
 from megatron_ara.common.files import write_bytes
+from megatron_ara.common.logs import Json
 from megatron_ara.common.progress import note
-from megatron_ara.engine.job import Job, Json
+from megatron_ara.engine.job import Job
 
 
 class Dashboard(Protocol):

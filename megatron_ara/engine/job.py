@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
+from megatron_ara.common.logs import Json
 from megatron_ara.config.recipe import Logging
 from megatron_ara.config.training import Lora, Parallel, Training
 from megatron_ara.data.packing import Row
 from megatron_ara.engine.architecture import Architecture
 from megatron_ara.engine.layout import Numerics
 from megatron_ara.engine.schedule import Schedule
-
-Json = dict[str, Any]
 
 
 class Draw(NamedTuple):

@@ -2,34 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 import orjson
 
+from megatron_ara.common.logs import EVENTS, METRICS, Json, each_line
 from megatron_ara.common.progress import note
 from megatron_ara.engine.dashboards import Dashboard, TensorBoard, WeightsAndBiases
-from megatron_ara.engine.job import Job, Json
+from megatron_ara.engine.job import Job
 from megatron_ara.engine.world import World
-
-METRICS = "metrics.jsonl"
-EVENTS = "events.jsonl"
-
-
-def each_line(path: Path) -> Iterator[tuple[Json, int]]:
-    """Each line of a log, and the offset of its end. A kill or a power cut may have left others that are not whole."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        end = 0
-        for line in file:
-            end += len(line)
-            with suppress(orjson.JSONDecodeError):
-                if line.endswith(b"\n"):
-                    yield orjson.loads(line), end
-
-
-def read_lines(path: Path) -> list[Json]:
-    return [line for line, _ in each_line(path)]
 
 
 class Journal:

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.common.logs import EVENTS, Json
 from megatron_ara.common.progress import progress as progress_bar
-from megatron_ara.engine.job import Draw, Job, Json, Progress
-from megatron_ara.engine.journal import EVENTS, Journal, open_journal
+from megatron_ara.engine.job import Draw, Job, Progress
+from megatron_ara.engine.journal import Journal, open_journal
 from megatron_ara.engine.learner import Build, Learner
 from megatron_ara.engine.spikes import judge
 from megatron_ara.engine.stopping import StopRequest, stop_requests

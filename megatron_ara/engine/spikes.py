@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from megatron_ara.engine.job import Json
+from megatron_ara.common.logs import Json
 from megatron_ara.engine.tally import Tally
 
 WINDOW = 64  # accepted steps that are remembered

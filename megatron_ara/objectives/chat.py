@@ -5,9 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
+from megatron_ara.common.logs import Json
 from megatron_ara.data.chat_mixture import ChatMixture, Picks
 from megatron_ara.data.packing import Row
-from megatron_ara.engine.job import Draw, Json
+from megatron_ara.engine.job import Draw
 
 
 @dataclass(frozen=True)

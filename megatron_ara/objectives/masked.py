@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from megatron_ara.common.files import digest
+from megatron_ara.common.logs import Json
 from megatron_ara.data.masking import FRAME, Masker
 from megatron_ara.data.packing import Row
-from megatron_ara.engine.job import Draw, Json
+from megatron_ara.engine.job import Draw
 from megatron_ara.objectives.next_token import NextToken
 
 

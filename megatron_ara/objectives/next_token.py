@@ -8,12 +8,13 @@ from typing import ClassVar
 import torch
 
 from megatron_ara.common.files import digest
+from megatron_ara.common.logs import Json
 from megatron_ara.data.mixture import take_turns
 from megatron_ara.data.packing import IGNORED, Row
 from megatron_ara.data.pose import skip_positions
 from megatron_ara.data.sources import SourceStreams, read_row
 from megatron_ara.data.stream import Cursor, Span
-from megatron_ara.engine.job import Draw, Json
+from megatron_ara.engine.job import Draw
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from megatron_ara.common.logs import EVENTS, read_lines
 from megatron_ara.common.models import load_causal_model
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.data.stream import Stream
 from megatron_ara.encoder.masked_words import masked_bits_per_byte
-from megatron_ara.engine.journal import EVENTS, read_lines
 from megatron_ara.evaluation.text import bits_per_byte
 from megatron_ara.tokenizer.fertility import tokens_per_word
 

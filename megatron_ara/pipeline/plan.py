@@ -40,7 +40,7 @@ class Placement:
     parallel: dict[str, Any]  # the recipe's keys, and `data`
     gpu_gib: float
     host_gib: float  # of a node
-    tokens_per_gpu_second: tuple[float, float] | None  # absent for a card whose rates are not known
+    tokens_per_gpu_second: tuple[float, float] | None  # absent if the rows, or the card, are not known
     communication: float  # its share of the time
 
 
@@ -165,6 +165,6 @@ def _placement(name: str, setup: Setup) -> Placement:
         dict(setup.layout) | {"data": setup.replicas},
         peak_bytes(setup) / GIB,
         host_bytes(setup) / GIB,
-        (tokens / web.seconds, tokens / dense.seconds) if setup.machine.card else None,
+        (tokens / web.seconds, tokens / dense.seconds) if setup.machine.card and not setup.work.uneven else None,
         web.messages / web.seconds,
     )

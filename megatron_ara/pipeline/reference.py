@@ -10,10 +10,11 @@ import numpy as np
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest, write_bytes, write_json
+from megatron_ara.common.logs import Json
 from megatron_ara.common.progress import progress
 from megatron_ara.data.chat_mixture import ChatMixture
 from megatron_ara.data.chat_shards import ChatShards
-from megatron_ara.engine.job import Job, Json
+from megatron_ara.engine.job import Job
 from megatron_ara.engine.stopping import stop_requests
 from megatron_ara.engine.world import World
 from megatron_ara.objectives.preference import Reference, ReferencePass

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from megatron_ara.common.errors import UserError
+from megatron_ara.common.logs import Json
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.config.training import Pretrain, Stage
 from megatron_ara.data.mixture import stage_weights
 from megatron_ara.data.sources import SourceStreams
-from megatron_ara.engine.job import Json
 from megatron_ara.engine.schedule import Schedule, Stretch, schedules
 from megatron_ara.objectives.next_token import Mixture, NextToken
 

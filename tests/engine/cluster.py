@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_ara.cli.app import main
+from megatron_ara.common.logs import EVENTS, METRICS, read_lines
 from megatron_ara.engine import watchdog
-from megatron_ara.engine.journal import EVENTS, METRICS, read_lines
 from megatron_ara.engine.trainer import Trainer
 from tests.ranks import PRELOAD
 

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from megatron_ara.common.logs import read_lines
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
-from megatron_ara.engine.journal import read_lines
 from tests.engine.support import engine_log_probs, random_row, reference, reference_log_probs, with_trainer
 from tests.tiny import build_model, losses, train, write_recipe
 

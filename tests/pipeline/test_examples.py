@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from megatron_ara.common.logs import read_lines
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.load import load_recipe
-from megatron_ara.engine.journal import read_lines
 from megatron_ara.pipeline.folder import RunFolder
 from megatron_ara.pipeline.run import run
 from tests.chats import conversations, pairs, write_rows

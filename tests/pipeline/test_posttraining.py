@@ -12,11 +12,11 @@ import pytest
 import torch
 import transformers
 
+from megatron_ara.common.logs import read_lines
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
 from megatron_ara.config.load import load_recipe
 from megatron_ara.engine.checkpoint import Checkpoint
-from megatron_ara.engine.journal import read_lines
 from megatron_ara.pipeline import reference as reference_pass
 from megatron_ara.pipeline.folder import find_checkpoint
 from tests.chats import CHATML, conversations, post_train, turns, write_chat_recipe, write_rows

@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 
+from megatron_ara.common.logs import read_lines
 from megatron_ara.config.load import load_recipe
-from megatron_ara.engine.journal import read_lines
 from megatron_ara.pipeline.folder import RunFolder
 from tests.chats import write_rows
 from tests.tiny import losses, train, write_corpus, write_recipe
