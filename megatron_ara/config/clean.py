@@ -1,10 +1,10 @@
 """The recipe's `clean:` section."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from megatron_ara.config.base import RecipePath, Section
+from megatron_ara.config.base import RecipePath, Section, listed
 
 Profile = Literal["safe", "strict", "none"]
 Filter = Literal["garbled", "reversed", "script", "repetition", "boilerplate"]
@@ -13,9 +13,9 @@ Duplicates = Literal["near", "exact", "none"]
 
 class Clean(Section):
     normalise: Profile = "safe"
-    filters: tuple[Filter, ...] = get_args(Filter)
+    filters: Annotated[tuple[Filter, ...], BeforeValidator(listed)] = get_args(Filter)
     duplicates: Duplicates = "near"
     # The Jaccard similarity of two documents' four-word runs. Below 0.6, the MinHash bands miss too many pairs.
     similarity: float = Field(default=0.7, ge=0.6, le=1)
-    benchmarks: tuple[RecipePath, ...] = ()
+    benchmarks: Annotated[tuple[RecipePath, ...], BeforeValidator(listed)] = ()
     memory_mb: int = Field(default=512, ge=16)  # for the duplicate keys in one process; the rest is on disk

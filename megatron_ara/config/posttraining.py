@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from megatron_ara.config.base import Count, RecipePath, Section, Size, listed
 from megatron_ara.config.sources import CorpusPaths
-from megatron_ara.config.training import Name, Optimizer, Parallel, Precision, Share, Training
+from megatron_ara.config.training import Name, Optimizer, Parallel, Precision, Rate, Share, Training
 
 DEFAULT_SEQ_LEN = 4096  # or the model's context, if that is less
 
@@ -82,7 +82,7 @@ def _free_name(path: str, taken: list[str]) -> str:
 
 
 class SftOptimizer(Optimizer):
-    lr: float = Field(default=1e-6, ge=0)
+    lr: Rate = 1e-6
     min_lr: float = Field(default=6e-8, ge=0)
     betas: tuple[Beta, Beta] = (0.9, 0.99)
     eps: float = Field(default=1e-15, gt=0)
@@ -99,7 +99,7 @@ class Sft(PostTraining):
 
 
 class AlignOptimizer(Optimizer):
-    lr: float = Field(default=1e-7, ge=0)
+    lr: Rate = 1e-7
     betas: tuple[Beta, Beta] = (0.9, 0.99)
     weight_decay: float = Field(default=0.0, ge=0)
 

@@ -21,6 +21,12 @@ def _label(text: str) -> str:
     return _LANGUAGES.get(text.strip().lower(), text.strip().lower())
 
 
+def _plausible_rate(rate: float) -> float:
+    if rate > 1:
+        raise ValueError(f"a learning rate of {rate:g} would ruin the model; is a minus sign missing, as in 1e-4?")
+    return rate
+
+
 def _some_positive(weights: dict[str, float]) -> dict[str, float]:
     if not any(weights.values()):
         raise ValueError("at least one share must be above zero")
@@ -30,6 +36,7 @@ def _some_positive(weights: dict[str, float]) -> dict[str, float]:
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
 Label = Annotated[str, AfterValidator(_label)]
 Share = Annotated[float, Field(ge=0), BeforeValidator(lambda given: str(given).removesuffix("%"))]
+Rate = Annotated[float, Field(ge=0), AfterValidator(_plausible_rate)]
 Precision = Annotated[Literal["auto", "fp8", "bf16", "fp32"], BeforeValidator(lambda given: str(given).lower())]
 
 
@@ -68,8 +75,8 @@ class Parallel(Section):
 class Optimizer(Section):
     """AdamW under a warm-up, stable, decay schedule."""
 
-    lr: float = Field(default=1e-4, ge=0)
-    embedding_lr: float | None = Field(default=None, ge=0)  # for the input and output matrices
+    lr: Rate = 1e-4
+    embedding_lr: Rate | None = None  # for the input and output matrices
     min_lr: float = Field(default=0.0, ge=0)
     warmup_steps: int | None = Field(default=None, ge=0)
     decay: Literal["linear", "cosine"] = "linear"

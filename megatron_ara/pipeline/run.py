@@ -7,14 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from megatron_ara.common.errors import UserError, import_extra, suggest
+from megatron_ara.common.errors import UserError, suggest
 from megatron_ara.common.files import digest, exclusive, read_json, write_json
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
-from megatron_ara.engine.architecture import read_architecture
-from megatron_ara.engine.checkpoint import Checkpoint
 from megatron_ara.engine.world import World, join_world
 from megatron_ara.evaluation.scores import ModelScores
+from megatron_ara.pipeline.checks import check_out, check_preparation, check_training
 from megatron_ara.pipeline.comparison import compare, held_out_change, held_out_texts
 from megatron_ara.pipeline.folder import SECTIONS, RunFolder
 from megatron_ara.pipeline.ledger import Ledger
@@ -39,9 +38,7 @@ class Outcome:
     finished: bool  # False after a requested stop
     model: Path | None = None
     comparison: dict[str, Any] | None = None
-    held_out: dict[str, Any] = field(
-        default_factory=dict
-    )  # of sft and align: section, source, measure, before or after
+    held_out: dict[str, Any] = field(default_factory=dict)  # by section, source, measure, and before or after
     scores: list[ModelScores] = field(default_factory=list)
 
 
@@ -54,9 +51,11 @@ def run(recipe: Recipe, only: str | None = None) -> Outcome:
     with join_world(recipe.hang_minutes) as world, ExitStack() as held:
         deadline = world.started + 60 * recipe.time_limit_minutes if recipe.time_limit_minutes else None
         world.require_same("recipe", recipe.model_dump(mode="json"))
+        world.once(partial(check_out, recipe))
         busy = f"another job is writing {recipe.out}: wait for it, stop it, or choose another `out`"
         world.once(lambda: held.enter_context(exclusive(recipe.out / ".lock", busy)))
-        outcome = _Run(recipe, RunFolder(recipe.out), world, deadline).steps(only)
+        ledger = world.once(partial(Ledger, recipe.out))
+        outcome = _Run(recipe, RunFolder(recipe.out), ledger, world, deadline).steps(only)
         if only in (None, "report"):
             world.once(partial(write_report, recipe.out))
         return outcome if world.rank == 0 else Outcome(outcome.finished)
@@ -66,6 +65,7 @@ def run(recipe: Recipe, only: str | None = None) -> Outcome:
 class _Run:
     recipe: Recipe
     folder: RunFolder
+    ledger: Ledger  # only rank 0 uses it
     world: World
     deadline: float | None
 
@@ -75,13 +75,13 @@ class _Run:
             return Outcome(True)
         training = [name for name in recipe.sections if only in (None, name)]
         scoring = recipe.eval.tasks and only in (None, "eval")
-        once(partial(self._check, training))
+        once(partial(self._check, only, training))
         if scoring:
             once(partial(check_tasks, recipe.eval, self._tokenizers()))
         if only in PREPARING:
             once(partial(self._prepare_only, only))
             return Outcome(True)
-        sections = Sections(recipe, once(self._prepare), self.world, self.deadline)
+        sections = Sections(recipe, once(self._prepare), self.ledger, self.world, self.deadline)
         if not all(map(sections.train, training)):
             return Outcome(False)
         if only in ("prepare", *SECTIONS) or not (recipe.sections or recipe.tokenizer):
@@ -96,22 +96,14 @@ class _Run:
 
     @cached_property
     def preparation(self) -> Preparation:
-        return Preparation(self.recipe, Ledger(self.recipe.out))
+        return Preparation(self.recipe, self.ledger)
 
-    def _check(self, training: list[str]) -> None:
-        """Refuse what can be refused before any long work."""
-        recipe, base = self.recipe, self.preparation.base
-        vocabulary, begun = Vocabulary.load(base), self.folder.checkpoints()
-        self.preparation.track.check(recipe, base, self.world if "pretrain" in training else None)
-        if recipe.pretrain and recipe.pretrain.branch_from and not begun:
-            Checkpoint.open(recipe.pretrain.branch_from)
-        for name in recipe.post_training:
-            architecture = read_architecture(base, vocabulary.size)
-            ChatSection(recipe, name).check(vocabulary, architecture, self.world if name in training else None)
-        if training and recipe.logging.wandb:
-            import_extra("wandb", "wandb")
+    def _check(self, only: str | None, training: list[str]) -> None:
+        begun = bool(self.folder.checkpoints())
+        check_training(self.preparation, training, self.world, begun)
+        check_preparation(self.preparation, only)
         if not begun:  # or else it is saved once it is known to continue the run
-            self.folder.save_recipe(recipe)
+            self.folder.save_recipe(self.recipe)
 
     def _tokenizers(self) -> Iterator[Path]:
         yield self.preparation.base
@@ -138,7 +130,7 @@ class _Run:
         }
 
     def _compare(self, sections: Sections, model: Path) -> dict[str, Any]:
-        ledger, texts = sections.ledger, held_out_texts(self.recipe, sections.streams, Vocabulary(model))
+        ledger, texts = self.ledger, held_out_texts(self.recipe, sections.streams, Vocabulary(model))
         models = ({} if self.recipe.random_weights else {"before": sections.prepared.base}) | {"after": model}
         inputs = {"model": ledger.inputs("hf"), "texts": digest(texts)}
         work = partial(compare, models, texts, sections.track.measure)

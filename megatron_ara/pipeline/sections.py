@@ -53,17 +53,13 @@ class Prepared:
 class Sections:
     recipe: Recipe
     prepared: Prepared
+    ledger: Ledger  # only rank 0 uses it
     world: World
     deadline: float | None
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.recipe.out)
-
-    @cached_property
-    def ledger(self) -> Ledger:
-        """Rank 0's alone."""
-        return Ledger(self.recipe.out)
 
     @cached_property
     def first(self) -> Start:

@@ -123,6 +123,9 @@ def test_repeats_are_announced_before_training(recipe, cli):
         ("pretrain.stages.b.batch_tokens=100", "stage 'b': batch_tokens: 100 does not divide.* 144 does"),
         ("pretrain.stages.b.shares={category: {news: 1}}", "no source has it"),
         ("pretrain.branch_from=nowhere", "nowhere"),
+        ("sources.en.text_key=body", "sources.en: .* name the text's key with text_key"),
+        ("pretrain.optimizer.lr=1e4", "is a minus sign missing"),
+        ("clean.benchmarks=nowhere.json", "nowhere.json matches no file"),
         pytest.param(
             "precision=fp8", "fp8 cannot run here", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="it can")
         ),
@@ -132,6 +135,27 @@ def test_a_mistake_gets_one_message_before_any_work(recipe, cli, override, messa
     status, _, error = cli("run", recipe, override)
     assert status == 2 and len(error.splitlines()) == 1
     assert re.search(message, error)
+
+
+@pytest.mark.parametrize(
+    "override, missing, message",
+    [
+        ("tokenizer.method=morph", "farasa", "pip install farasa"),
+        ("embeddings={method: wechsel, dictionary: words.tsv}", "fasttext", "pip install fasttext"),
+        ("embeddings={method: wechsel, dictionary: words.tsv}", "", "cannot read the dictionary"),
+        ("pretrain.lora.nf4=true", "bitsandbytes", "bitsandbytes is not installed"),
+    ],
+)
+def test_what_a_late_step_needs_is_asked_for_first(recipe, cli, monkeypatch, override, missing, message):
+    monkeypatch.setitem(sys.modules, missing, None)
+    status, _, error = cli("run", recipe, "clean={}", "tokenizer.new_tokens=8", override)
+    assert status == 2 and message in error and not (recipe.parent / "out" / "clean").exists()
+
+
+def test_a_run_does_not_write_into_its_own_corpus(recipe, cli):
+    assert "lies in sources.en" in cli("run", recipe, f"sources.en.path={recipe.parent}")[2]
+    assert not (recipe.parent / "out").exists()
+    assert "is a file" in cli("run", recipe, f"out={recipe}")[2]
 
 
 def test_a_folder_that_the_run_did_not_write_is_left_alone(recipe, cli):
