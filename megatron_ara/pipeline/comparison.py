@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from megatron_ara.common.files import read_json
 from megatron_ara.common.logs import EVENTS, read_lines
 from megatron_ara.common.models import load_causal_model
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.data.stream import Stream
+from megatron_ara.encoder.family import FAMILY
 from megatron_ara.encoder.masked_words import masked_bits_per_byte
 from megatron_ara.evaluation.text import bits_per_byte
 from megatron_ara.tokenizer.fertility import tokens_per_word
@@ -73,9 +75,8 @@ def compare(
         vocabulary, (bits, continuations) = Vocabulary.load(model), measure(model, texts, prompts)
         for language, row in languages.items():
             row["tokens_per_word"][when] = tokens_per_word(texts[language], vocabulary)
-            row["bits_per_byte"][when] = bits[language]
-        for language, text in continuations.items():
-            languages[language]["continuation"][when] = text
+            for key, found in (("bits_per_byte", bits), ("continuation", continuations)):
+                row[key] |= {when: found[language]} if found else {}
     return {"format": FORMAT, "tokenizer_sha256": Vocabulary(models["after"]).sha256, "languages": languages}
 
 
@@ -85,8 +86,9 @@ def measure_decoder(model: Path, texts: Texts, prompts: Prompts) -> Measured:
 
 
 def measure_encoder(model: Path, texts: Texts, prompts: Prompts) -> Measured:
-    """An encoder continues no prompt."""
-    return masked_bits_per_byte(model, texts), {}
+    """An encoder continues no prompt. One of a family that cannot be pretrained has only its tokens counted."""
+    known = read_json(model / "config.json").get("model_type") == FAMILY
+    return masked_bits_per_byte(model, texts) if known else {}, {}
 
 
 def held_out_change(section: Path) -> dict[str, dict[str, dict[str, float]]]:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import publish_folder
+from megatron_ara.common.files import publish_folder, read_json
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.clean import Profile
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.config.training import Pretrain, Stage
+from megatron_ara.corpus.clean import MANIFEST as CLEANED
 from megatron_ara.data.masking import FRAME, Masker
 from megatron_ara.data.mixture import stage_weights
 from megatron_ara.data.packing import round_up
@@ -35,6 +36,7 @@ from megatron_ara.pipeline.stages import (
 from megatron_ara.tokenizer.preparation import save_prepared
 
 DEFAULT_SEQ_LEN = 512
+_BY_STRENGTH = ("none", "safe", "strict")
 
 
 def refuse_decoder_keys(recipe: Recipe) -> None:
@@ -114,6 +116,15 @@ def plan_masked(
         world.note(remark)
     text = staged_text(settings, unframed, streams)
     return phases, MaskedTokens(text, Masker.of(vocabulary, settings.mask_rate), recipe.seed)
+
+
+def text_profile(recipe: Recipe) -> Profile:
+    """The strongest normalisation that all the Arabic text has had, in this run or from the `clean` command."""
+    own = recipe.clean.normalise if recipe.clean else "none"
+    sources = [source for source in recipe.sources.values() if source.language == "ar"] or recipe.sources.values()
+    manifests = [Path(path) / CLEANED for source in sources for path in source.path]
+    earlier = [read_json(file)["settings"]["normalise"] if file.is_file() else "none" for file in manifests]
+    return max(own, min(earlier, key=_BY_STRENGTH.index), key=_BY_STRENGTH.index)
 
 
 def describe_encoder(model: Path, profile: Profile, out: Path) -> None:

@@ -1,6 +1,7 @@
 """What differs between a run on a decoder and a run on an encoder."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +17,11 @@ from megatron_ara.encoder import family
 from megatron_ara.encoder.masked_export import export_encoder
 from megatron_ara.encoder.masked_trainer import build_masked_trainer
 from megatron_ara.engine.architecture import Architecture, exported_config, read_architecture
-from megatron_ara.engine.checkpoint import Checkpoint
+from megatron_ara.engine.checkpoint import MODEL_FILES, Checkpoint
 from megatron_ara.engine.conversion import open_weights, random_tensors
 from megatron_ara.engine.export import Format, export
-from megatron_ara.engine.job import Objective, Phase
-from megatron_ara.engine.learner import Build
+from megatron_ara.engine.job import Job, Objective, Phase
+from megatron_ara.engine.learner import Learner
 from megatron_ara.engine.world import World
 from megatron_ara.pipeline import comparison, masked, pretrain, stages
 from megatron_ara.pipeline.ledger import Ledger
@@ -63,11 +64,10 @@ class Decoder:
         """The config and tokenizer that pretraining's checkpoints carry, if not those of `start`."""
         return None
 
-    @property
-    def build(self) -> Build:
+    def build(self, job: Job, phase: Phase, world: World, saved: Checkpoint | None) -> AbstractContextManager[Learner]:
         from megatron_ara.engine.trainer import build_trainer  # Megatron takes seconds to import
 
-        return build_trainer
+        return build_trainer(job, phase, world, saved)
 
 
 class Encoder:
@@ -101,11 +101,12 @@ class Encoder:
         return masked.plan_masked(recipe, model, streams, old_rows, world, Vocabulary(start))
 
     def description(self, recipe: Recipe, start: Path, ledger: Ledger) -> Path | None:
-        if not recipe.clean or recipe.clean.normalise == "none":
+        branch, profile = recipe.pretrain and recipe.pretrain.branch_from, masked.text_profile(recipe)
+        if profile == "none" and not branch:
             return None
         inputs = {"model": ledger.content_hash([start / "config.json"]), "tokenizer": Vocabulary(start).sha256[:16]}
-        work = partial(masked.describe_encoder, start, recipe.clean.normalise)
-        return ledger.make("pretrain/model", inputs | {"normalise": recipe.clean.normalise}, work)
+        work = partial(masked.describe_encoder, branch / MODEL_FILES if branch else start, profile)
+        return ledger.make("pretrain/model", inputs | {"normalise": profile}, work)
 
 
 Track = Decoder | Encoder

@@ -18,7 +18,7 @@ from megatron_ara.tokenizer.rules import Step, from_rules
 def save_prepared(vocabulary: Vocabulary, profile: Profile, out: Path) -> None:
     """Write the tokenizer into `out`, reading raw text as it read the text that `profile` cleaned."""
     steps, own = normaliser_steps(profile), steps_of(vocabulary.spec.get("normalizer"))
-    if own[: len(steps)] == steps:
+    if own[: len(steps)] == steps:  # it has them already
         vocabulary.save(out)
         return
     normaliser = {"type": "Sequence", "normalizers": steps + own}

@@ -18,7 +18,7 @@ from megatron_ara.encoder.family import EMBEDDING, OUTPUT_BIAS
 from megatron_ara.encoder.masked_trainer import MaskedTrainer
 from megatron_ara.pipeline.run import run
 from tests.chats import conversations, write_rows
-from tests.embeddings.models import edit_config
+from tests.embeddings.models import edit_config, save_model
 from tests.encoder.masked.small import build_modernbert, padded_loss
 from tests.ranks import on_ranks
 from tests.tiny import losses, train, write_corpus, write_recipe
@@ -133,6 +133,23 @@ def test_three_ranks_train_as_one_does_and_one_goes_on_from_them(recipe, unbroke
     metrics = train(recipe, tmp_path)
     assert losses(metrics) == pytest.approx(losses(unbroken[0]), rel=1e-5)
     assert metrics[2]["held_out_loss"] == pytest.approx(unbroken[0][2]["held_out_loss"], rel=1e-5)
+
+
+def test_text_that_was_cleaned_beforehand_still_prepares_the_export_and_its_branch(recipe, cli, tmp_path):
+    assert cli("clean", recipe.parent / "ar.jsonl", "--out", tmp_path / "ar", "--normalise", "strict")[0] == 0
+    train(recipe, tmp_path / "first", f"sources.ar.path={tmp_path / 'ar'}", only=None)
+    saved = tmp_path / "first" / "pretrain" / "checkpoints" / "step-000000003"
+    train(recipe, tmp_path / "branch", f"pretrain.branch_from={saved}", only=None)
+    for name in ("first", "branch"):
+        assert Vocabulary(tmp_path / name / "hf").tokenizer.normalizer.normalize_str("قَالَ: نعم.") == "قال نعم"
+
+
+def test_another_family_can_still_be_given_new_tokens(recipe, base, cli, tmp_path):
+    other = save_model(Vocabulary(base), tmp_path / "base", kind="bert")
+    changes = [f"out={tmp_path / 'out'}", f"base_model={other}", "pretrain=null", *NEW_TOKENS]
+    assert cli("run", recipe, *changes)[0] == 0
+    exported = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out" / "hf")
+    assert exported.config.vocab_size == Vocabulary(base).size + 60
 
 
 def test_a_stage_of_new_rows_leaves_all_else_bit_for_bit(recipe, base, tmp_path):
