@@ -3,8 +3,9 @@
 import importlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import note
@@ -19,23 +20,20 @@ class Conversation:
         self.model = model
         self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []
+        self.ended = True  # whether the model itself ended its last answer
 
-    def answer(self, text: str) -> None:
-        """Write the answer to standard output as it comes. What Ctrl-C cuts short is forgotten."""
+    def answer(self, text: str, show: Callable[[str], object] = lambda _: None) -> str:
+        """`show` is given the answer piece by piece. What Ctrl-C cuts short is forgotten."""
         turns, prompt = self._fitted([*self.turns, {"role": "user", "content": text}])
         pieces = []
 
-        def show(piece: str) -> None:
+        def keep(piece: str) -> None:
             pieces.append(piece)
-            print(piece, end="", flush=True)
+            show(piece)
 
-        try:
-            ended = self.model.stream(self.model.request(prompt), show)
-        finally:
-            print(flush=True)
-        if not ended:
-            note("The answer was cut at --max-tokens or at the end of the model's window")
+        self.ended = self.model.stream(self.model.request(prompt), keep)
         self.turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+        return "".join(pieces)
 
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], str]:
         """The oldest exchanges go until there is room to answer. The system message stays."""
@@ -67,13 +65,22 @@ def talk(model: ChatModel, system: str | None = None, whole: bool = False) -> No
         elif typing:
             _answer_and_go_on(conversation, text)
         else:
-            conversation.answer(text)
+            _print_answer(conversation, text)
+
+
+def _print_answer(conversation: Conversation, text: str) -> None:
+    try:
+        conversation.answer(text, partial(print, end="", flush=True))
+    finally:
+        print(flush=True)
+    if not conversation.ended:
+        note("The answer was cut at --max-tokens or at the end of the model's window")
 
 
 def _answer_and_go_on(conversation: Conversation, text: str) -> None:
     conversation.model.network  # noqa: B018  # a model that does not load ends the command
     try:
-        conversation.answer(text)
+        _print_answer(conversation, text)
     except KeyboardInterrupt:
         note("Stopped")
     except UserError as error:
