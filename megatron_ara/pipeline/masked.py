@@ -123,7 +123,9 @@ def text_profile(recipe: Recipe) -> Profile:
     own = recipe.clean.normalise if recipe.clean else "none"
     sources = [source for source in recipe.sources.values() if source.language == "ar"] or recipe.sources.values()
     manifests = [Path(path) / CLEANED for source in sources for path in source.path]
-    earlier = [read_json(file)["settings"]["normalise"] if file.is_file() else "none" for file in manifests]
+    earlier: list[Profile] = [
+        read_json(file)["settings"]["normalise"] if file.is_file() else "none" for file in manifests
+    ]
     return max(own, min(earlier, key=_BY_STRENGTH.index), key=_BY_STRENGTH.index)
 
 
