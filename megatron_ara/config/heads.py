@@ -16,7 +16,7 @@ class Schedule(NamedTuple):
     patience: int  # epochs without a better validation score before training stops
 
 
-FROZEN = Schedule(lr=1e-3, epochs=200, patience=10)
+FROZEN = Schedule(lr=2e-3, epochs=200, patience=10)
 FULL = Schedule(lr=3e-5, epochs=10, patience=3)
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.progress import progress
 from megatron_ara.encoder.heads.network import Network
-from megatron_ara.encoder.heads.windows import Window, passes
+from megatron_ara.encoder.heads.windows import Window
 
 DROPOUT = 0.1
-_PASS_TOKENS = 16384
+_PASS_ROWS = {"cpu": 2048, "cuda": 32768}
 _MASK_SHIFTS = 4096
 
 
@@ -39,6 +39,14 @@ class Features:
                     self.file.write(rows.numpy().data)
                 advance(sum(len(window.tokens.ids) for window in some))
 
+    def passes(self, windows: Sequence[Window]) -> Iterator[list[Window]]:
+        most, start, rows = _PASS_ROWS[self.network.device.type], 0, 0
+        for after, window in enumerate(windows, 1):
+            rows += len(window.picked)
+            if rows >= most or after == len(windows):
+                yield list(windows[start:after])
+                start, rows = after, 0
+
     def read(self, windows: Sequence[Window]) -> Tensor:
         sizes = [len(window.picked) for window in windows]
         features = torch.empty(sum(sizes), self.width, dtype=torch.half)
@@ -52,7 +60,7 @@ class Features:
     def moments(self, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
         """Each feature's mean and standard deviation."""
         sums = torch.zeros(2, self.width, dtype=torch.double, device=self.network.device)
-        for some in passes(windows, _PASS_TOKENS):
+        for some in self.passes(windows):
             rows = self.read(some).double()
             sums += torch.stack([rows.sum(0), rows.square().sum(0)])
         mean, square = sums / sum(len(window.picked) for window in windows)
@@ -79,14 +87,17 @@ class Probe:
         return torch.autocast(network.device.type, torch.bfloat16, enabled=network.halved and len(self.module) > 1)
 
     def passes(self, windows: Sequence[Window]) -> Iterator[list[Window]]:
-        return passes(windows, _PASS_TOKENS)
+        return self.features.passes(windows)
 
     def logits(self, windows: Sequence[Window]) -> Tensor:
         rows = self.features.read(windows).sub_(self.mean).div_(self.spread)
         if self.module.training:
             rows *= self._mask(len(rows))
+        count = len(rows)
+        if len(self.module) > 1:  # oneDNN compiles a kernel for each shape, so let there be few shapes
+            rows = nn.functional.pad(rows, (0, 0, 0, -count % 2 ** max(0, count.bit_length() - 5)))
         with self.autocast():
-            return self.module(rows).float()
+            return self.module(rows)[:count].float()
 
     @torch.no_grad()
     def install(self) -> None:

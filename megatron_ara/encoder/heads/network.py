@@ -16,7 +16,7 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import Weights
 from megatron_ara.encoder.embedder import positions
 from megatron_ara.encoder.heads.tasks import Classification, Task
-from megatron_ara.encoder.heads.windows import Window, passes
+from megatron_ara.encoder.heads.windows import Window
 
 USUAL_LENGTH = 512
 _PASS_TOKENS = {"cpu": 1024, "cuda": 16384}  # on a CPU, larger passes fall out of the cache
@@ -45,7 +45,12 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.halved)
 
     def passes(self, windows: Sequence[Window]) -> Iterator[list[Window]]:
-        return passes(windows, _PASS_TOKENS[self.device.type])
+        """Windows of like length together, so that almost nothing is padding. The longest come first."""
+        ordered, start = sorted(windows, key=lambda window: -len(window.tokens.ids)), 0
+        while start < len(ordered):
+            count = max(1, _PASS_TOKENS[self.device.type] // len(ordered[start].tokens.ids))
+            yield ordered[start : start + count]
+            start += count
 
     def features(self, windows: Sequence[Window]) -> Tensor:
         """What the model hands its head, at the picked tokens of one window after another."""

@@ -1,6 +1,7 @@
 """The user's files to examples. The task and the columns are recognised where only one reading fits."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from megatron_ara.encoder.heads.examples import Example
 from megatron_ara.encoder.heads.tags import TAG, TAGS_LOOK_LIKE, looks_like_conll, read_conll, tagged_example
 
 _CONLL = (".conll", ".iob", ".iob2", ".bio")
+_FAILED_CELL = re.compile(r"nan|NaN|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!")
 _TEXTS = ("text", "sentence", "tweet", "review", "feed", "comment", "content", "نص", "النص", "التغريدة", "التعليق")
 _LABELS = ("label", "labels", "sentiment", "polarity", "class", "category", "target", "التصنيف", "الفئة")
 # The usual names of each task's columns. The first wins; of the others only one may be there.
@@ -141,7 +143,7 @@ def _examples(file: Path, task: TaskName, layout: Layout, events: _Events) -> It
 
 def _classified(row: Row, names: Mapping[str, str], events: _Events) -> Example | None:
     label = row.get(names["label"])
-    if _empty(label):
+    if _empty(label) or _FAILED_CELL.fullmatch(str(label).strip()):
         events.add("left out for having no label", row)
         return None
     if isinstance(label, list | dict):

@@ -103,6 +103,8 @@ def _check(parts: Parts) -> None:
         return
     if len(known) < (2 if parts.task == "classification" else 1):
         raise UserError(f"the training part has {'only ' + min(known) if known else 'no entity'}: add other examples")
+    if lone := sorted(label for label, count in known.items() if count == 1):
+        parts.notes.append(f"labels with one training example, which may be slips: {', '.join(lone)[:200]}")
     for name in ("validation", "test"):
         counts = labels_of(getattr(parts, name))
         if unseen := sorted(counts.keys() - known.keys()):

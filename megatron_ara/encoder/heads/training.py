@@ -20,6 +20,7 @@ from megatron_ara.encoder.heads.windows import Window
 
 WEIGHT_DECAY = 0.01
 WARMUP_SHARE = 0.06
+BIAS_HASTE = 30  # on centred features the bias alone must learn that most words are O, which is far for one number
 
 
 class Learner(Protocol):
@@ -67,7 +68,7 @@ def fit(learner: Learner, task: Task, training: Part, validation: Part, settings
     """Leaves the learner as it was after its best epoch. Of epochs with one score, the lower loss is the better."""
     schedule, module, size = settings.schedule, learner.module, settings.batch_size
     windows = [window for window in training.windows if window.targets.max() >= 0]
-    optimizer = _optimizer(module, schedule.lr)
+    optimizer = _optimizer(module, settings)
     steps = schedule.epochs * math.ceil(len(windows) / size)
     rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps) if settings.full else 1)
     draw = random.Random(seed)
@@ -103,11 +104,16 @@ def _accumulate(learner: Learner, task: Task, batch: Sequence[Window]) -> None:
         (task.loss(learner.logits(some), some) / targets).backward()
 
 
-def _optimizer(module: nn.Module, lr: float) -> torch.optim.Optimizer:
+def _optimizer(module: nn.Module, settings: Finetuning) -> torch.optim.Optimizer:
+    lr = settings.schedule.lr
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
-    others = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
-    groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr, fused=True)
+    *vectors, output_bias = (parameter for parameter in module.parameters() if parameter.ndim <= 1)
+    groups = [
+        {"params": matrices, "weight_decay": WEIGHT_DECAY},
+        {"params": vectors},
+        {"params": [output_bias], "lr": lr if settings.full else BIAS_HASTE * lr},
+    ]
+    return torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=True)
 
 
 def _rate(step: int, steps: int) -> float:

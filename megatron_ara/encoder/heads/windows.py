@@ -70,13 +70,3 @@ class Cutter:
             places = np.concatenate([before, text[start:end], after])
             cuts.append(Cut(Tokens(ids[places], types[places]), start, end, len(before) - start))
         return np.array(encoding.offsets, np.int32).reshape(-1, 2)[text], cuts
-
-
-def passes(windows: Sequence[Window], most_tokens: int) -> Iterator[list[Window]]:
-    """Windows of like length together, so that almost nothing is padding. The longest come first."""
-    ordered = sorted(windows, key=lambda window: -len(window.tokens.ids))
-    start = 0
-    while start < len(ordered):
-        count = max(1, most_tokens // len(ordered[start].tokens.ids))
-        yield ordered[start : start + count]
-        start += count

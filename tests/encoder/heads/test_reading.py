@@ -176,6 +176,13 @@ def test_spellings_of_a_label_are_one_label(tmp_path):
     assert labels_of(parts.training + parts.validation + parts.test) == {"Good": 15, "1": 20}
 
 
+def test_stray_labels_are_named(tmp_path):
+    stray = [{"text": "Total", "label": 50}, {"text": "آخر", "label": "#DIV/0!"}]
+    no_label, lone = split(tmp_path, numbered(50) + stray).notes
+    assert "no label: 1 (first at row 52)" in no_label
+    assert lone.endswith("slips: 50")
+
+
 @pytest.mark.parametrize(
     ("rows", "test", "message"),
     [
