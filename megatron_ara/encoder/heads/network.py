@@ -125,8 +125,14 @@ def _in_encoder(model: Any, name: str) -> bool:
 def _head_of(model: Any, folder: Path, pooled: bool) -> nn.Sequential:
     """The layers after the encoder, found by watching a pass: an output layer, perhaps after a hidden one."""
     ran: list[tuple[nn.Linear, Tensor, Tensor]] = []
+
+    def watch(layer: Any, given: tuple[Tensor], out: Tensor) -> Tensor:
+        ramp = torch.linspace(-2, 2, out.numel()).view_as(out)  # on the layer's own output, GELU may equal ReLU
+        ran.append((layer, given[0], ramp))
+        return ramp.clone()
+
     layers = [each for name, each in model.named_modules() if type(each) is nn.Linear and not _in_encoder(model, name)]
-    hooks = [layer.register_forward_hook(lambda own, given, out: ran.append((own, given[0], out))) for layer in layers]
+    hooks = [layer.register_forward_hook(watch) for layer in layers]
     if not model.config.is_encoder_decoder:
         model(input_ids=torch.arange(4)[None])
     for hook in hooks:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -108,7 +108,7 @@ def _optimizer(module: nn.Module, settings: Finetuning) -> torch.optim.Optimizer
     lr = settings.schedule.lr
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     *vectors, output_bias = (parameter for parameter in module.parameters() if parameter.ndim <= 1)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": matrices, "weight_decay": WEIGHT_DECAY},
         {"params": vectors},
         {"params": [output_bias], "lr": lr if settings.full else BIAS_HASTE * lr},

@@ -48,6 +48,7 @@ def test_the_classification_pipeline_gives_the_reported_score(trained, family):
     wanted = f1_score([example.label for example in parts.test], [each["label"] for each in said], average="macro")
     assert result.mean["macro_f1"] == pytest.approx(100 * wanted)
     assert wanted > 0.9
+    assert len(Predictor(out).network.head) == 3  # the hidden layer is trained too
     assert Predictor(out, "fp32")(texts) == [pytest.approx(each, abs=1e-3) for each in said]
 
 
