@@ -99,10 +99,12 @@ def _task_and_path(given: str) -> tuple[str, str]:
 
 def _overridden(settings: Evaluation, **given: Any) -> Evaluation:
     values = settings.model_dump()
+    if settings.tasks in ((), (*settings.custom, *settings.data)):  # none were chosen, so --data adds to them
+        del values["tasks"]
     for key, value in given.items():
         if value not in (None, {}):
             values[key] = (values[key] or {}) | value if isinstance(value, dict) else value
-    return Evaluation.model_validate(values | {"tasks": values["tasks"] or list(values["data"])})
+    return Evaluation.model_validate(values)
 
 
 def _show(models: "list[ModelScores]", costs: dict[str, float], as_json: bool) -> None:

@@ -108,7 +108,7 @@ def _with_path(given: Any) -> Any:
 
 class Evaluation(Section):
     held_out_bytes: Count = 100_000  # of each language, for the before-and-after table
-    tasks: Names = ()  # suites, benchmarks and lm-eval's tasks; by default those under `custom`
+    tasks: Names = ()  # suites, benchmarks and lm-eval's tasks; by default those under `custom` and `data`
     custom: dict[Name, Custom] = Field(default_factory=dict)
     data: dict[str, Annotated[Rows, BeforeValidator(_with_path)]] = Field(
         default_factory=dict
@@ -120,9 +120,11 @@ class Evaluation(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _own_tasks_by_default(cls, given: Any) -> Any:
-        custom = given.get("custom") if isinstance(given, dict) else None
-        return {"tasks": list(custom)} | given if isinstance(custom, dict) else given
+    def _described_tasks_by_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        described = [given[key] for key in ("custom", "data") if isinstance(given.get(key), dict)]
+        return {"tasks": [name for tasks in described for name in tasks]} | given
 
 
 class EvaluationFile(BaseModel):

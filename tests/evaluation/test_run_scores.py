@@ -50,3 +50,11 @@ def test_a_length_that_only_the_base_can_fill_is_refused_before_the_shards_are_m
     status, _, error = cli("run", recipe, f"eval.custom.long.lengths={length}")
     assert status == 2 and "mend `lengths`" in error
     assert (tmp_path / "out/tokenizer").is_dir() and not (tmp_path / "out/shards").exists()
+
+
+def test_a_benchmark_that_is_given_data_is_a_task_without_being_listed(tmp_path, cli):
+    recipe = write_recipe(tmp_path, eval={"data": {"exams": "absent.csv"}})
+    for arguments in (["run", recipe], ["eval", tmp_path / "base", "--recipe", recipe]):
+        status, _, error = cli(*arguments)
+        assert status == 2 and "absent.csv matches no file" in error
+    assert not (tmp_path / "out/shards").exists()
