@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from megatron_ara.cli.output import print_table
@@ -36,6 +37,7 @@ COMMANDS = [
     ("inspect, chats", "2,000 rows", "inspect chats.jsonl --tokenizer ../model"),
     ("inspect, checkpoint", "16M weights", "inspect wide"),
     ("export", "16M weights", "export wide --out out"),
+    ("plan", "8 MB, 8 steps", "plan recipe.yaml"),
     ("run", "8 MB, 8 steps", "run recipe.yaml"),
     ("run, again", "8 MB, 8 steps", "run recipe.yaml out=done"),
     ("eval, text", "20 KB", "eval ../model --text held_out.jsonl"),
@@ -44,6 +46,7 @@ COMMANDS = [
     ("chat", "3 turns", "chat ../model --max-tokens 16 < turns.txt"),
     ("pairs", "20 prompts", "pairs prompts.jsonl --model ../model --max-tokens 16 --out out/pairs.jsonl"),
     ("encoder embed", "200 pairs", "encoder embed matches.jsonl --model ../encoder --epochs 1 --out out"),
+    ("encoder finetune", "500 rows", "encoder finetune labelled.jsonl --model ../encoder --epochs 10 --out out"),
 ]  # fmt: skip
 
 
@@ -101,6 +104,8 @@ def write_texts(folder: Path, texts: list[str], scale: int) -> None:
     write_rows(folder / "text.jsonl", ({"text": text} for text in texts))
     write_rows(folder / "held_out.jsonl", ({"text": text} for text in first_bytes(reversed(texts), 20_000 * scale)))
     write_rows(folder / "quiz.jsonl", quiz)
+    labelled = ({"text": question, "label": len(question) % 3} for question, _ in asked[: 500 * scale])
+    write_rows(folder / "labelled.jsonl", labelled)
     for name, count in {"chats": 2000, "matches": 200, "prompts": 20}.items():
         write_rows(folder / f"{name}.jsonl", rows[: count * scale])
     (folder / "turns.txt").write_text("".join(f"{question}\n" for question, _ in asked[: 3 * scale]), encoding="utf-8")
@@ -156,8 +161,8 @@ def main() -> None:
     given = parser.parse_args()
     out = given.out.resolve()
     if not out.exists():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(write_inputs, (given.arabic, given.english, out))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(write_inputs, given.arabic, given.english, out).result()
     rows = []
     for name, size, command in COMMANDS:
         if given.only and name.partition(",")[0] not in given.only.split(","):
