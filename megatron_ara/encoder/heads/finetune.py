@@ -39,6 +39,8 @@ def finetune(parts: Parts, model: str, out: Path | None, settings: Finetuning) -
         if vocabulary.size > (rows := network.model.get_input_embeddings().num_embeddings):
             raise UserError(f"{model} has {vocabulary.size:,} tokens and {rows:,} embeddings: run init-embeddings")
         cutter = Cutter(vocabulary.tokenizer, network.length(settings.max_length), settings.stride)
+        if partial:
+            network.save_tokenizer(partial, cutter.max_length)
         cut = [Part(each, task.windows(cutter, each)) for each in (parts.training, parts.validation, parts.test)]
         for line in (notes := _unread(parts.task, cut, cutter.max_length)):
             note(line)
@@ -47,7 +49,7 @@ def finetune(parts: Parts, model: str, out: Path | None, settings: Finetuning) -
             runs.append(run)
             best = max(runs, key=lambda each: each.validation[task.watched])
             if partial and run is best:
-                network.save(partial, cutter.max_length)
+                network.model.save_pretrained(partial)
         columns = {name: [run.test[name] for run in runs] for name in best.test}
         result = Result(
             task=parts.task,

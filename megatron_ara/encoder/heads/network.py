@@ -1,6 +1,7 @@
 """A transformers model for a task, seen as an encoder that gives features and a head that reads them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -72,20 +73,28 @@ class Network:
         with torch.autocast(self.device.type, enabled=False):
             return self.head(features)
 
-    def save(self, out: Path, length: int) -> None:
+    def save_tokenizer(self, out: Path, length: int) -> None:
         """tokenizer.json is copied byte for byte, with the settings that its own class would have supplied."""
         import transformers
 
-        self.model.save_pretrained(out)
         Vocabulary(self.folder).save(out)
-        special = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).special_tokens_map
+        with _loading(self.folder):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         inputs = ["input_ids", *["token_type_ids"] * self.typed, "attention_mask"]
-        settings = special | read_json(out / "tokenizer_config.json")
+        settings = tokenizer.special_tokens_map | read_json(out / "tokenizer_config.json")
         write_json(out / "tokenizer_config.json", settings | {"model_input_names": inputs, "model_max_length": length})
 
     def _padded(self, rows: Sequence[Any], filler: int) -> Tensor:
         padded = pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True, padding_value=filler)
         return padded.to(self.device, torch.long)
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"transformers cannot load {folder}: {str(error).splitlines()[0]}") from error
 
 
 def _load(folder: Path, task: Task, trained: bool) -> Any:
@@ -94,7 +103,7 @@ def _load(folder: Path, task: Task, trained: bool) -> Any:
     Weights(folder)  # names a missing or cut file
     transformers.utils.logging.disable_progress_bar()
     transformers.utils.logging.set_verbosity_error()  # that the head is new is no news
-    try:
+    with _loading(folder):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.id2label, config.label2id = dict(enumerate(task.outputs)), task.numbers
         config.problem_type = "single_label_classification" if isinstance(task, Classification) else None
@@ -109,8 +118,6 @@ def _load(folder: Path, task: Task, trained: bool) -> Any:
             ignore_mismatched_sizes=True,  # the head of another task
             output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"transformers cannot load {folder}: {str(error).splitlines()[0]}") from error
     unread = [*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]
     if missing := [name for name in unread if trained or _in_encoder(model, name)]:
         raise UserError(f"the weights in {folder} lack the tensor {min(missing)}, or hold it in another shape")

@@ -42,7 +42,8 @@ class Predictor:
         examples = [Example(text, question=question.strip()) for text, question in asked]
         if self.name == "classification":  # as in training
             examples = [Example(text.strip().replace("\r\n", "\n")) for text in texts]
-        windows = [each for each in self.task.windows(self.cutter, examples) if texts[each.example].strip()]
+        filled = [each.text.strip() and (each.question or not questions) for each in examples]
+        windows = [window for window in self.task.windows(self.cutter, examples) if filled[window.example]]
         found, _ = predict(self.network, self.task, Part(examples, windows))
         shown = [[self._shown(text, each) for each in some] for text, some in zip(texts, found, strict=True)]
         return shown if self.name == "ner" else [some[0] if some else None for some in shown]
@@ -71,4 +72,6 @@ def unlabelled_rows(paths: Sequence[str], layout: Layout) -> Iterator[Row]:
             for number, line in enumerate(text_lines(file, layout.encoding), 1):
                 yield Row({"text": line.removesuffix("\n")}, f"{file}, line {number}")
         else:
-            yield from layout.rows(file)
+            for row in layout.rows(file):
+                row.values.pop("qas", None)  # in SQuAD, all the passage's questions
+                yield row

@@ -79,6 +79,10 @@ def read_labelled(paths: Sequence[str], layout: Layout) -> Labelled:
         events = _Events()
         if not (found := list(_examples(file, task, layout, events))):
             raise UserError("; ".join([f"{file} holds no labelled text", *events.lines(file)]))
+        if _a_word_a_row(found):
+            raise UserError(
+                f"{file} has one tagged word a row: save it as CoNLL, with an empty line after each sentence"
+            )
         examples += found
         notes += events.lines(file)
     return Labelled(task, examples, notes)
@@ -102,9 +106,17 @@ class _Events:
         ]
 
 
+def _a_word_a_row(examples: Sequence[Example]) -> bool:
+    """Such a table would pass for sentences of one word, or for classes."""
+    tagged = all(each.split_into_words or TAG.fullmatch(each.label) for each in examples)
+    return tagged and len(examples) > 1 and not any(" " in each.text for each in examples)
+
+
 def _is_conll(file: Path, layout: Layout) -> bool:
     kind = format_of(file)
-    return kind in (*_CONLL, ".txt") or (kind == ".tsv" and looks_like_conll(file, layout.encoding))
+    return kind in (*_CONLL, ".txt") or (
+        kind == ".tsv" and layout.task in (None, "ner") and looks_like_conll(file, layout.encoding)
+    )
 
 
 def _task_of(file: Path, layout: Layout) -> TaskName:

@@ -63,6 +63,7 @@ def read_conll(file: Path, encoding: str) -> Iterator[Example]:
                 words.append(cells[0])
                 tags.append(cells[-1])
         elif not line.startswith("#") and (started or number > 5):  # neither a comment, nor a title or header
-            raise UserError(f"{file}, line {number}: '{cells[-1][:50]}' is not a tag: {TAGS_LOOK_LIKE}, after the word")
+            mend = f"in CoNLL, {TAGS_LOOK_LIKE} and end the line; a table's name ends in .csv or .tsv"
+            raise UserError(f"{file}, line {number}: '{cells[-1][:50]}' is not a tag: {mend}")
     if words:
         yield tagged_example(words, tags)

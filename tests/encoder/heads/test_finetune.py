@@ -92,6 +92,15 @@ def test_spans_point_into_the_text_as_given(trained, encoder, cli, tmp_path):
     assert found == [("LOC", "تُونِسَ"), ("PER", "خَالِدٌ حداد")]
 
 
+def test_predict_answers_a_files_questions_in_order(trained, cli, tmp_path):
+    asked = [{"id": "a", "question": "أين كان"}, {"id": "b", "question": " "}]
+    squad = {"data": [{"paragraphs": [{"context": " عاد إلى عمان", "qas": asked}]}]}
+    _, printed, _ = cli("encoder", "predict", trained("bert", "qa")[0], write_rows(tmp_path / "a.json", [squad]))
+    first, second = map(json.loads, printed.splitlines())
+    assert (first["id"], first["prediction"]["text"], first["prediction"]["start"]) == ("a", "عمان", 9)
+    assert second == {"context": " عاد إلى عمان", **asked[1], "prediction": None}
+
+
 def test_only_full_training_changes_the_encoder(trained, encoder):
     base = load_file(encoder("modernbert") / "model.safetensors")
     for full in (False, True):

@@ -89,9 +89,11 @@ def test_entities_as_they_are_saved(tmp_path, name, content, encoding):
         ("a.txt", "x O\ny PERSON\n", "line 2: 'PERSON' is not a tag"),
         ("a.txt", "x O\ny\n", "line 2: 'y' is not a tag"),
         ("a.txt", CONLL.encode("cp1256"), "--encoding"),
+        ("a.csv", "words,tags\nx,O\ny,B-PER\n", "one tagged word a row"),
+        ("a.csv", "text,label\nx,O\ny,B-PER\n", "one tagged word a row"),
         ("a.xlsx", "text,label\n", "not a readable workbook"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_mistake_names_its_place_and_mend(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
