@@ -71,8 +71,10 @@ def talk(model: ChatModel, system: str | None = None, whole: bool = False) -> No
 def _print_answer(conversation: Conversation, text: str) -> None:
     try:
         conversation.answer(text, partial(print, end="", flush=True))
-    finally:
+    except KeyboardInterrupt:
         print(flush=True)
+        raise
+    print(flush=True)
     if not conversation.ended:
         note("The answer was cut at --max-tokens or at the end of the model's window")
 
