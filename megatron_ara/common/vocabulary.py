@@ -77,6 +77,14 @@ class Vocabulary:
             raise UserError(f"{self.folder / 'tokenizer_config.json'}: set eos_token to a token of the vocabulary")
         return found
 
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Where the model in this folder stops writing: at the ids that its configs name, and at the end token."""
+        files = (self.folder / name for name in ("generation_config.json", "config.json"))
+        written = (read_json(file).get("eos_token_id") for file in files if file.is_file())
+        named = next((ids for ids in written if ids is not None), [])
+        return list(dict.fromkeys([*(named if isinstance(named, list) else [named]), self.eos]))
+
     @property
     def start(self) -> int:
         """What a model is given before a document's first token: BOS or, without one, the end token."""

@@ -10,8 +10,8 @@ import torch
 from tokenizers import Tokenizer
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.common.files import read_json
 from megatron_ara.common.vocabulary import Vocabulary
+from megatron_ara.data.chat_template import own_template
 from megatron_ara.evaluation.network import Network
 from megatron_ara.evaluation.requests import Answer, Generation, Likelihood, Request, Sampling
 from megatron_ara.evaluation.tree import Ids
@@ -35,7 +35,7 @@ class LocalModel:
 
     @cached_property
     def has_template(self) -> bool:
-        return (self.folder / "chat_template.jinja").is_file() or bool(self.vocabulary.settings.get("chat_template"))
+        return bool(own_template(self.vocabulary))
 
     def render(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         from jinja2 import TemplateError
@@ -135,9 +135,7 @@ class LocalModel:
 
     @cached_property
     def end_ids(self) -> set[int]:
-        file = self.folder / "generation_config.json"
-        named = read_json(file).get("eos_token_id") if file.is_file() else None
-        return {self.vocabulary.eos, *([named] if isinstance(named, int) else named or [])}
+        return set(self.vocabulary.stop_ids)
 
     @cached_property
     def _templater(self) -> Any:

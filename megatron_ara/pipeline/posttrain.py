@@ -10,7 +10,6 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import digest, publish_folder, read_json, write_bytes, write_json
 from megatron_ara.common.progress import note
 from megatron_ara.common.vocabulary import Vocabulary
-from megatron_ara.config.base import listed
 from megatron_ara.config.posttraining import DEFAULT_SEQ_LEN, Align, PostTraining, RowSource, Sft
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.config.training import Parallel
@@ -176,8 +175,9 @@ def _tokenize(source: RowSource, how: Tokenizing, out: Path) -> None:
 def describe_chat_model(model: Path, source: str, out: Path) -> None:
     """The model's config and tokenizer, with the template and with its end of turn as a stop id."""
     vocabulary = Vocabulary(model)
-    stops = [ChatTemplate(vocabulary, source).end_of_turn_id, *_stop_ids(vocabulary)]
-    generation = {key: value for key, value in _generation(model).items() if key != "_from_model_config"}
+    stops = [ChatTemplate(vocabulary, source).end_of_turn_id, *vocabulary.stop_ids]
+    generation = read_json(file) if (file := model / "generation_config.json").is_file() else {}
+    generation.pop("_from_model_config", None)
     with publish_folder(out) as folder:
         copy_description(vocabulary, folder)
         settings = read_json(folder / "tokenizer_config.json")
@@ -191,17 +191,6 @@ def unlearnt_chat_ids(model: Path, source: str) -> list[int]:
     """A model that has this template and stops at its end of turn has learnt its tokens; a base only lists them."""
     vocabulary = Vocabulary(model)
     template = ChatTemplate(vocabulary, source)
-    if source == own_template(vocabulary) and template.end_of_turn_id in _stop_ids(vocabulary):
+    if source == own_template(vocabulary) and template.end_of_turn_id in vocabulary.stop_ids:
         return []
     return sorted(template.written - {vocabulary.bos, vocabulary.eos})
-
-
-def _generation(model: Path) -> dict[str, object]:
-    file = model / "generation_config.json"
-    return read_json(file) if file.is_file() else {}
-
-
-def _stop_ids(vocabulary: Vocabulary) -> list[int]:
-    written = _generation(vocabulary.folder).get("eos_token_id")
-    written = read_json(vocabulary.folder / "config.json").get("eos_token_id") if written is None else written
-    return [number for number in (*listed(written), vocabulary.eos) if number is not None]
