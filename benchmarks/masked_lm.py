@@ -28,7 +28,7 @@ from megatron_ara.data.masking import FRAME, Masker
 from megatron_ara.data.preprocess import preprocess
 from megatron_ara.data.sources import open_source, read_row
 from megatron_ara.data.stream import Cursor
-from megatron_ara.encoder.packed_model import PASS_TOKENS
+from megatron_ara.encoder.masked.model import PASS_TOKENS
 from megatron_ara.engine.journal import Journal
 from megatron_ara.pipeline.run import run
 

@@ -73,26 +73,33 @@ class Architecture:
         return frequencies
 
 
+def checked_config(folder: Path, only_values: dict[str, Any]) -> Any:
+    """transformers' config, which knows each family's defaults and both ways of writing RoPE."""
+    file = folder / "config.json"
+    written = read_json(file)
+    for key, only in only_values.items():
+        if written.get(key) not in (None, only):
+            raise UserError(f"{file}: {key} = {written[key]} is not supported")
+
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise several unrelated classes
+        raise UserError(f"{file}: {error}") from error
+
+
 def read_architecture(folder: Path, vocabulary: int) -> Architecture:
     file = folder / "config.json"
     written = read_json(file)
     family = written.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"{file}: '{family}' models are not supported, only {', '.join(FAMILIES.values())}")
-    for key, only in ONLY_VALUE.items():
-        if written.get(key) not in (None, only):
-            raise UserError(f"{file}: {key} = {written[key]} is not supported")
     rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
         raise UserError(f"{file}: the RoPE scaling {rope} is not supported, only {', '.join(ROPE_TYPES)}")
-
-    from transformers import AutoConfig  # knows each family's defaults, and both ways of writing RoPE
-
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise several unrelated classes
-        raise UserError(f"{file}: {error}") from error
+    config = checked_config(folder, ONLY_VALUE)
     return Architecture(
         family=family,
         layers=config.num_hidden_layers,

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import linear
 
 from megatron_ara.engine.accumulation import add_product, already_summed, summed_gradient
 
@@ -48,8 +49,9 @@ def _within(columns: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, 
 class Head:
     weight: torch.Tensor  # this tensor rank's rows of the padded matrix
     vocabulary: int  # rows past it take no part
-    group: dist.ProcessGroup
+    group: dist.ProcessGroup | None  # of the ranks that share the matrix
     softmax: Softmax
+    bias: torch.Tensor | None = None
 
     def log_probs(self, hidden: torch.Tensor, labels: torch.Tensor, summed: bool) -> torch.Tensor:
         """log p(label) for each row of `hidden`, in FP32. The caller sums the gradient of `hidden` over the group.
@@ -62,14 +64,17 @@ class Head:
 
     @property
     def _first_row(self) -> int:
-        return self.group.rank() * len(self.weight)
+        return self.group.rank() * len(self.weight) if self.group else 0
 
     def slices(self, hidden: torch.Tensor) -> Iterator[Slice]:
         rows = min(len(self.weight), self.vocabulary - self._first_row)
         width = max(128, SLICE_LOGITS[hidden.device.type] // max(1, len(hidden)) // 128 * 128)
         for start in range(0, rows, width):
             some = slice(start, min(rows, start + width))
-            yield some, hidden @ self.weight[some].T
+            yield (
+                some,
+                linear(hidden, self.weight[some], None if self.bias is None else self.bias[some].to(hidden.dtype)),
+            )
 
     def normalise(self, slices: Iterable[Slice], labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each label's log-probability, and the logarithm of the softmax's denominator."""
@@ -79,7 +84,7 @@ class Head:
             places, inside = _within(labels - rows.start, logits)
             chosen = torch.where(inside, logits.gather(1, places)[:, 0], chosen)
             normaliser = torch.logaddexp(normaliser, self.softmax.normaliser(logits))
-        if self.group.size() > 1:
+        if self.group and self.group.size() > 1:
             everyone = [chosen.new_empty(2, len(labels)) for _ in range(self.group.size())]
             dist.all_gather(everyone, torch.stack([chosen, normaliser]), group=self.group)
             gathered = torch.stack(everyone)
@@ -94,14 +99,28 @@ class Head:
         normaliser: torch.Tensor,
         upstream: torch.Tensor,
     ) -> torch.Tensor:
-        """Add the matrix's gradient to its buffer, and return that of `hidden`."""
+        """Add the gradients of the matrix and the bias to their buffers, and return that of `hidden`."""
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         for rows, logits in slices:
             gradient = self.softmax.gradient(logits, normaliser, labels - rows.start, upstream)
             add_product(hidden_gradient, gradient, self.weight[rows])
             if self.weight.requires_grad:
                 add_product(summed_gradient(self.weight)[rows], gradient.T, hidden)
+            if self.bias is not None and self.bias.requires_grad:
+                summed_gradient(self.bias)[rows] += gradient.sum(0, dtype=torch.float32)
         return hidden_gradient.to(hidden.dtype)
+
+    def both_ways(self, hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The log-probabilities, and `propagate`'s result for a loss that is minus their sum."""
+
+        def run(hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            slices = list(self.slices(hidden))
+            log_probs, normaliser = self.normalise(slices, labels)
+            return log_probs, self.propagate(slices, hidden, labels, normaliser, torch.full_like(log_probs, -1))
+
+        runs = max(1, math.ceil(len(hidden) * len(self.weight) / KEPT_LOGITS[hidden.device.type]))
+        log_probs, gradients = zip(*map(run, hidden.tensor_split(runs), labels.tensor_split(runs)), strict=True)
+        return torch.cat(log_probs), torch.cat(gradients)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -122,16 +141,10 @@ class _LogProbs(torch.autograd.Function):
 class _SummedLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, head: Head) -> torch.Tensor:
-        def both_ways(hidden: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            slices = list(head.slices(hidden))
-            log_probs, normaliser = head.normalise(slices, labels)
-            return log_probs, head.propagate(slices, hidden, labels, normaliser, torch.full_like(log_probs, -1))
-
-        runs = max(1, math.ceil(len(hidden) * len(weight) / KEPT_LOGITS[hidden.device.type]))
-        log_probs, gradients = zip(*map(both_ways, hidden.tensor_split(runs), labels.tensor_split(runs)), strict=True)
-        ctx.save_for_backward(torch.cat(gradients))
+        log_probs, gradient = head.both_ways(hidden, labels)
+        ctx.save_for_backward(gradient)
         ctx.head = head
-        return torch.cat(log_probs)
+        return log_probs
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -9,13 +9,19 @@ from megatron_ara.engine.checkpoint import Checkpoint
 from megatron_ara.engine.job import Job, Phase
 from megatron_ara.engine.slots import Box
 from megatron_ara.engine.tally import Tally
+from megatron_ara.engine.tensors import TensorReader
 from megatron_ara.engine.world import World
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENT_PREFIX = "optimizer.state."
 
 
 class Updater(Protocol):
     updates: int
 
-    def boxes(self, copies: bool) -> Iterator[Box]:
+    def set_updates(self, updates: int) -> None: ...
+
+    def boxes(self, copies: bool, moments: bool = True) -> Iterator[Box]:
         """This rank's master weights and their moments; with `copies`, also those that another rank saves."""
 
     def gradient_norm(self) -> float: ...
@@ -44,3 +50,10 @@ class Learner(Protocol):
 
 Build = Callable[[Job, Phase, World, Checkpoint | None], AbstractContextManager[Learner]]
 """The job's model, under whatever the checkpoint holds of it."""
+
+
+def restore(optimizer: Updater, phase: Phase, checkpoint: Checkpoint, saved: TensorReader) -> None:
+    """Adam has one step count, so its moments start again when more of the model joins in."""
+    same_weights = checkpoint.stages[-1]["trainable"] == phase.trainable.identity()
+    saved.fill([box for box in optimizer.boxes(copies=True, moments=same_weights) if box.key in saved.shapes])
+    optimizer.set_updates(checkpoint.updates if same_weights else 0)

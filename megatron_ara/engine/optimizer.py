@@ -10,10 +10,8 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from megatron_ara.config.training import Optimizer
 from megatron_ara.engine.conversion import EMBEDDING, OUTPUT
+from megatron_ara.engine.learner import MOMENT_PREFIX, MOMENTS
 from megatron_ara.engine.slots import Box, Slot
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
-MOMENT_PREFIX = "optimizer.state."
 
 
 class Share(NamedTuple):

@@ -20,6 +20,7 @@ from megatron_ara.engine.conversion import EMBEDDING, OUTPUT, open_weights
 from megatron_ara.engine.gathering import gather_before_use
 from megatron_ara.engine.groups import parallel_groups
 from megatron_ara.engine.job import Job, Phase, Trainable
+from megatron_ara.engine.learner import restore
 from megatron_ara.engine.lora import quantize_layers
 from megatron_ara.engine.model import Model, transformer_config
 from megatron_ara.engine.optimizer import ShardedAdam
@@ -161,7 +162,4 @@ def _load(job: Job, phase: Phase, slots: list[Slot], optimizer: ShardedAdam, che
             if share := shares.get(slot.parameter):
                 share.master.copy_(values.view(-1).narrow(0, share.start, len(share.master)))
     if checkpoint and saved:
-        # Adam has one step count, so its moments start again when more of the model joins in.
-        same_weights = checkpoint.stages[-1]["trainable"] == phase.trainable.identity()
-        saved.fill([box for box in optimizer.boxes(copies=True, moments=same_weights) if box.key in saved.shapes])
-        optimizer.set_updates(checkpoint.updates if same_weights else 0)
+        restore(optimizer, phase, checkpoint, saved)

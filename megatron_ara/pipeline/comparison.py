@@ -14,8 +14,8 @@ from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.recipe import Recipe
 from megatron_ara.data.sources import SourceStreams
 from megatron_ara.data.stream import Stream
-from megatron_ara.encoder.family import FAMILY
-from megatron_ara.encoder.masked_words import masked_bits_per_byte
+from megatron_ara.encoder.masked.family import FAMILY
+from megatron_ara.encoder.masked.words import masked_bits_per_byte
 from megatron_ara.evaluation.text import bits_per_byte
 from megatron_ara.tokenizer.fertility import tokens_per_word
 

@@ -13,9 +13,9 @@ from megatron_ara.config.recipe import Recipe
 from megatron_ara.config.training import Pretrain
 from megatron_ara.data.masking import Masker
 from megatron_ara.data.sources import SourceStreams
-from megatron_ara.encoder import family
-from megatron_ara.encoder.masked_export import export_encoder
-from megatron_ara.encoder.masked_trainer import build_masked_trainer
+from megatron_ara.encoder.masked import family
+from megatron_ara.encoder.masked.export import export_encoder
+from megatron_ara.encoder.masked.trainer import build_masked_trainer
 from megatron_ara.engine.architecture import Architecture, exported_config, read_architecture
 from megatron_ara.engine.checkpoint import MODEL_FILES, Checkpoint
 from megatron_ara.engine.conversion import open_weights, random_tensors

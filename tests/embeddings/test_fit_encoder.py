@@ -10,7 +10,7 @@ from megatron_ara.data.masking import Masker
 from megatron_ara.embeddings import frozen, lessons
 from megatron_ara.embeddings.features import Bigrams
 from megatron_ara.embeddings.matrices import Matrices
-from megatron_ara.encoder.masked_words import masked_bits_per_byte
+from megatron_ara.encoder.masked.words import masked_bits_per_byte
 from megatron_ara.tokenizer.extend import extend_tokenizer
 from tests.embeddings.models import initialise, save_model
 from tests.encoder.masked.small import build_modernbert, build_tokenizer

@@ -10,7 +10,7 @@ import transformers
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.masking import Masker
 from megatron_ara.data.packing import IGNORED
-from megatron_ara.encoder import masked_words
+from megatron_ara.encoder.masked import words
 from tests.encoder.masked.small import build_modernbert, build_tokenizer
 
 
@@ -29,7 +29,7 @@ def test_the_chosen_tokens_are_hidden_replaced_and_kept_as_in_bert(tmp_path, rat
 
 
 def test_bits_per_byte_of_masked_words_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr(masked_words, "has_native_bf16", lambda device: False)
+    monkeypatch.setattr(words, "has_native_bf16", lambda device: False)
     vocabulary = Vocabulary(build_modernbert(tmp_path))
     parts = ["ذهب الولد إلى", " المدرسة", " في الصباح مع أخيه ثم عاد", " مساء", " ونام"]  # the 4th word and the 11th
     ids = [vocabulary.tokenizer.encode(part, add_special_tokens=False).ids for part in parts]
@@ -38,5 +38,5 @@ def test_bits_per_byte_of_masked_words_by_hand(tmp_path, monkeypatch):
     model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path)
     logits = model(true.masked_fill(hidden, vocabulary.tokenizer.token_to_id("[MASK]"))[None]).logits[0]
     bits = torch.nn.functional.cross_entropy(logits[hidden], true[hidden], reduction="sum").item() / math.log(2)
-    found = masked_words.masked_bits_per_byte(tmp_path, {"ar": ["".join(parts)]})
+    found = words.masked_bits_per_byte(tmp_path, {"ar": ["".join(parts)]})
     assert found["ar"] == pytest.approx(bits / (15 + 9), rel=1e-5)

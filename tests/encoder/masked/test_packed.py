@@ -11,10 +11,10 @@ from megatron_ara.common.hub import model_folder
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.masking import Masker
 from megatron_ara.data.packing import IGNORED, Piece
-from megatron_ara.encoder import packed_model
-from megatron_ara.encoder.family import EncoderWeights, read_config
-from megatron_ara.encoder.packed_attention import packed_attention
-from megatron_ara.encoder.packed_model import PackedModel, in_passes
+from megatron_ara.encoder.masked.attention import packed_attention
+from megatron_ara.encoder.masked.family import EncoderWeights, read_config
+from megatron_ara.encoder.masked.model import PackedModel, in_passes
+from megatron_ara.engine import head
 from tests.encoder.masked.small import build_modernbert, padded_loss, random_pieces
 from tests.tokenizer.bases import ENGLISH, arabic_documents
 
@@ -45,7 +45,7 @@ def check_against_transformers(folder, tolerance, **options):
     ("config", "recompute"), [({}, 0), (BIASES | {"tie_word_embeddings": False}, 3), ({"decoder_bias": False}, 1)]
 )
 def test_the_loss_and_every_gradient_match(tmp_path, monkeypatch, config, recompute):
-    monkeypatch.setitem(packed_model.SLICE_LOGITS, "cpu", 1)  # several slices, the last one ragged
+    monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # several slices, the last one ragged
     check_against_transformers(build_modernbert(tmp_path, **config), 2e-5, recompute=recompute)
 
 

@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from megatron_ara.config.training import Optimizer
 from megatron_ara.data.packing import round_up
-from megatron_ara.encoder.family import BY_TOKEN
+from megatron_ara.encoder.masked.family import BY_TOKEN
 from megatron_ara.engine.job import Trainable
+from megatron_ara.engine.learner import MOMENT_PREFIX, MOMENTS
 from megatron_ara.engine.slots import Box
 from megatron_ara.engine.world import World
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 ALIGNMENT = 64  # of each gradient in the buffer, for vector instructions
 
 
@@ -58,7 +58,7 @@ class ReplicatedAdam:
         """Without `copies`, only the tensors that it is this rank's turn to save."""
         tensors = dict(self.masters)
         for name in self._trained if moments else ():
-            tensors |= {f"optimizer.state.{key}.{name}": self._adam.state[self.masters[name]][key] for key in MOMENTS}
+            tensors |= {f"{MOMENT_PREFIX}{key}.{name}": self._adam.state[self.masters[name]][key] for key in MOMENTS}
         share = slice(None) if copies else slice(self._world.rank, None, self._world.size)
         for key, tensor in list(tensors.items())[share]:
             yield Box(key, tuple(tensor.shape), (0,) * tensor.ndim, tensor)

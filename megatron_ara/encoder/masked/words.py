@@ -12,8 +12,8 @@ from megatron_ara.common.models import best_device, has_native_bf16
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.masking import Masker
 from megatron_ara.data.packing import IGNORED, Piece
-from megatron_ara.encoder.family import EncoderWeights, read_config
-from megatron_ara.encoder.packed_model import PASS_TOKENS, PackedModel, in_passes
+from megatron_ara.encoder.masked.family import EncoderWeights, read_config
+from megatron_ara.encoder.masked.model import PASS_TOKENS, PackedModel, in_passes
 
 EVERY = 7  # words, of which one is masked
 PASSAGE_WORDS = 10 * EVERY

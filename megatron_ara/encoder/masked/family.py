@@ -9,7 +9,7 @@ import torch
 from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import read_json
 from megatron_ara.common.weights import Weights
-from megatron_ara.engine.architecture import Architecture
+from megatron_ara.engine.architecture import Architecture, checked_config
 
 FAMILY = "modernbert"
 EMBEDDING, OUTPUT, OUTPUT_BIAS = "model.embeddings.tok_embeddings.weight", "decoder.weight", "decoder.bias"
@@ -36,16 +36,7 @@ def read_config(folder: Path) -> Any:
     written = read_json(file)
     if written.get("model_type") != FAMILY:
         raise UserError(f"{file}: of the encoders only ModernBERT can be pretrained, not '{written.get('model_type')}'")
-    for key, only in _ONLY_VALUE.items():
-        if written.get(key) not in (None, only):
-            raise UserError(f"{file}: {key} = {written[key]} is not supported")
-
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise several unrelated classes
-        raise UserError(f"{file}: {error}") from error
+    config = checked_config(folder, _ONLY_VALUE)
     for rope in config.rope_parameters.values():
         if rope["rope_type"] != "default":
             raise UserError(f"{file}: the RoPE scaling {rope} is not supported")

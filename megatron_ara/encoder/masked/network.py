@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu, layer_norm, linear
 from torch.utils.checkpoint import checkpoint
 
-from megatron_ara.encoder.packed_attention import Attend, packed_attention
+from megatron_ara.encoder.masked.attention import Attend, packed_attention
 
 Tensors = Mapping[str, torch.Tensor]
 

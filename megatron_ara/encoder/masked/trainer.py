@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_ara.data.packing import IGNORED, Row
-from megatron_ara.encoder.family import EncoderWeights, read_config
-from megatron_ara.encoder.masked_optimizer import ReplicatedAdam
-from megatron_ara.encoder.packed_model import PASS_TOKENS, PackedModel, in_passes
+from megatron_ara.encoder.masked.family import EncoderWeights, read_config
+from megatron_ara.encoder.masked.model import PASS_TOKENS, PackedModel, in_passes
+from megatron_ara.encoder.masked.optimizer import ReplicatedAdam
 from megatron_ara.engine.checkpoint import Checkpoint
 from megatron_ara.engine.job import Job, Phase
+from megatron_ara.engine.learner import restore
 from megatron_ara.engine.tally import Tally
 from megatron_ara.engine.tensors import TensorReader
 from megatron_ara.engine.world import World
@@ -95,11 +96,8 @@ def _loaded(job: Job, phase: Phase, world: World, saved: Checkpoint | None) -> R
     if saved is None:
         for name, tensor in base:
             optimizer.masters[name].copy_(tensor)
-        return optimizer
-    # Adam has one step count, so its moments start again when more of the model joins in.
-    same_weights = saved.stages[-1]["trainable"] == phase.trainable.identity()
-    TensorReader(saved.folder).fill(list(optimizer.boxes(copies=True, moments=same_weights)))
-    optimizer.set_updates(saved.updates if same_weights else 0)
+    else:
+        restore(optimizer, phase, saved, TensorReader(saved.folder))
     return optimizer
 
 

@@ -8,7 +8,7 @@ from megatron_ara.common.errors import UserError
 from megatron_ara.common.files import publish_folder, read_json, write_json
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.common.weights import write_weights
-from megatron_ara.encoder.family import exported_encoder_config, untrained_tensors
+from megatron_ara.encoder.masked.family import exported_encoder_config, untrained_tensors
 from megatron_ara.engine.card import model_card
 from megatron_ara.engine.checkpoint import MODEL_FILES, Checkpoint
 from megatron_ara.engine.export import Format

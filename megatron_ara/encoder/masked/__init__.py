@@ -1,0 +1,1 @@
+"""Masked-LM pretraining of ModernBERT, on texts that lie end to end."""
