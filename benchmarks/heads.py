@@ -1,9 +1,9 @@
 """A frozen encoder's head, trained until early stopping, beside transformers' Trainer.
 
-python benchmarks/heads.py MODEL FILES... [--share 0.25]
+python benchmarks/heads.py MODEL FILES... [--share 0.3] [--peer-lr 2e-4]
 
-Each side trains one seed and scores the test part, with the same windows, batch size, learning rate, patience and
-precision. The peer gets what speeds it up: batches of like length, no dropout in the encoder, and no checkpoints. In
+Each side trains one seed and scores the test part, with the same windows, batch size, patience and precision.
+The peer gets what speeds it up: batches of like length, no dropout in the encoder, and no checkpoints. In
 CPU seconds, or in wall time on a GPU. Loading the model is counted on both sides, and imports on neither.
 """
 
@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", nargs="+")
     parser.add_argument("--share", type=float, default=1.0, help="of the examples")
+    parser.add_argument("--peer-lr", type=float, help="ours by default; its features are not standardised")
     given = parser.parse_args()
     settings, folder = Finetuning(seeds=1), str(model_folder(given.model))
     parts = read_parts(TaskFiles(given.files), settings)
@@ -133,7 +134,7 @@ def main() -> None:
     print(f"ours: {ours:.1f} s, {run.epochs} epochs, best {run.best_epoch}, test {watched} {run.test[watched]:.1f}")
 
     start = clock()
-    epochs, best, scores = peer(parts, folder, settings)
+    epochs, best, scores = peer(parts, folder, Finetuning(lr=given.peer_lr))
     theirs, to_best = clock() - start, best.time - start
     print(f"Trainer: {theirs:.1f} s, {epochs} epochs, best {best.epoch}, test {watched} {scores[watched]:.1f}")
     print(f"{theirs / ours:.1f} times its speed; {to_best / ours:.1f} times if it could stop at its best epoch")
