@@ -1,6 +1,6 @@
 """A frozen encoder's head, trained until early stopping, beside transformers' Trainer.
 
-python benchmarks/heads.py MODEL FILES... [--share 0.3] [--peer-lr 2e-4]
+python benchmarks/heads.py MODEL FILES... [--share 0.3] [--peer-lr RATE]
 
 Each side trains one seed and scores the test part, with the same windows, batch size, patience and precision.
 The peer gets what speeds it up: batches of like length, no dropout in the encoder, and no checkpoints. In
@@ -43,6 +43,12 @@ def row(task: str, window: Window, typed: bool) -> dict[str, Any]:
         return found | {"labels": labels.tolist()}
     start, end = window.picked[window.targets.clip(0)].tolist()
     return found | {"start_positions": start, "end_positions": end}
+
+
+class OrderedTrainer(Trainer):
+    def _get_eval_sampler(self, rows: Any) -> Any:
+        """Grouping by length would shuffle the held-out rows too. They are sorted by length already."""
+        return torch.utils.data.SequentialSampler(rows)
 
 
 class KeepBest(TrainerCallback):
@@ -97,7 +103,7 @@ def peer(parts: Parts, name: str, settings: Finetuning) -> tuple[int, KeepBest, 
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = Trainer(
+        trainer = OrderedTrainer(
             model,
             arguments,
             (padding or transformers.DataCollatorWithPadding)(tokenizer),
