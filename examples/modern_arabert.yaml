@@ -1,5 +1,5 @@
 # ModernAraBERT's recipe. What the paper does not give is marked "ours". It needs the extra `morph` (Farasa, which is
-# for research only), and has not run at its size. modern_arabert_defaults.yaml starts from a far better model.
+# for research only), and has not run at its size. docs/encoder.md says where it departs from the paper.
 out: ../runs/modern-arabert
 base_model: answerdotai/ModernBERT-base
 sources:  # 17 GB in all
