@@ -12,6 +12,7 @@ from megatron_ara.cli.evaluation import print_run_scores
 from megatron_ara.cli.options import Overrides, RecipeFile
 from megatron_ara.cli.output import JsonFlag, print_json, print_table
 from megatron_ara.common.errors import UserError
+from megatron_ara.common.progress import note
 
 if TYPE_CHECKING:
     from megatron_ara.config.recipe import Recipe
@@ -54,7 +55,11 @@ def run_recipe(load: "Callable[[], Recipe]", only: str | None, as_json: bool) ->
 
     from megatron_ara.pipeline import run as pipeline
 
-    outcome = pipeline.run(recipe, only)
+    try:
+        outcome = pipeline.run(recipe, only)
+    except KeyboardInterrupt:
+        note("Stopped. What was finished or saved is kept, and the same command goes on from there.")
+        raise
     if as_json and os.environ.get("RANK", "0") == "0":
         print_json(vars(outcome) | {"scores": [model.to_json() for model in outcome.scores]})
     elif outcome.model:

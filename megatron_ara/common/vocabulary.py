@@ -82,7 +82,7 @@ class Vocabulary:
         """Where the model in this folder stops writing: at the ids that its configs name, and at the end token."""
         files = (self.folder / name for name in ("generation_config.json", "config.json"))
         written = (read_json(file).get("eos_token_id") for file in files if file.is_file())
-        named = next((ids for ids in written if ids is not None), [])
+        named: int | list[int] = next((ids for ids in written if ids is not None), [])
         return list(dict.fromkeys([*(named if isinstance(named, list) else [named]), self.eos]))
 
     @property

@@ -14,6 +14,7 @@ from megatron_ara.engine.kernels.linear import Sites, gated_mlp, linear
 from megatron_ara.engine.kernels.norm import add_and_norm
 from megatron_ara.engine.kernels.rope import split_and_rotate
 from megatron_ara.engine.kernels.scaling import Fp8, Site
+from megatron_ara.engine.layers import Norm
 
 
 class FusedLayer(TransformerLayer):
@@ -40,7 +41,7 @@ class FusedLayer(TransformerLayer):
         return stream.unsqueeze(1) + self._collect(branch).unsqueeze(1), None  # a pipeline cannot send a view
 
     def _normed(
-        self, stream: torch.Tensor, branch: torch.Tensor | None, norm: torch.nn.Module, part: str
+        self, stream: torch.Tensor, branch: torch.Tensor | None, norm: Norm, part: str
     ) -> tuple[torch.Tensor, torch.Tensor, Fp8 | None]:
         """Tokens that are gathered from several ranks are cast afterwards, so that they have one scale."""
         site = None if self.config.sequence_parallel else self.sites[part]["input"]

@@ -71,10 +71,8 @@ class Head:
         width = max(128, SLICE_LOGITS[hidden.device.type] // max(1, len(hidden)) // 128 * 128)
         for start in range(0, rows, width):
             some = slice(start, min(rows, start + width))
-            yield (
-                some,
-                linear(hidden, self.weight[some], None if self.bias is None else self.bias[some].to(hidden.dtype)),
-            )
+            bias = None if self.bias is None else self.bias[some].to(hidden.dtype)
+            yield some, linear(hidden, self.weight[some], bias)
 
     def normalise(self, slices: Iterable[Slice], labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each label's log-probability, and the logarithm of the softmax's denominator."""

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -150,6 +151,16 @@ def test_what_a_late_step_needs_is_asked_for_first(recipe, cli, monkeypatch, ove
     monkeypatch.setitem(sys.modules, missing, None)
     status, _, error = cli("run", recipe, "clean={}", "tokenizer.new_tokens=8", override)
     assert status == 2 and message in error and not (recipe.parent / "out" / "clean").exists()
+
+
+def test_ctrl_c_before_training_says_so_and_keeps_the_finished_steps(recipe, cli, monkeypatch):
+    extending = ["run", recipe, "tokenizer.new_tokens=8", "embeddings.method=pieces", "--only", "prepare"]
+    with monkeypatch.context() as patched:
+        patched.setattr("megatron_ara.pipeline.prepare.init_embeddings", Mock(side_effect=KeyboardInterrupt))
+        status, _, notes = cli(*extending)
+    assert status == 130 and "the same command goes on" in notes.splitlines()[-1]
+    status, _, notes = cli(*extending)
+    assert (status, notes.splitlines()) == (0, [f"Making {recipe.parent / 'out' / 'init'}"])
 
 
 def test_a_run_does_not_write_into_its_own_corpus(recipe, cli):
