@@ -94,7 +94,7 @@ def be_rank(folder: Path, *overrides: str) -> None:
 def be_node(*arguments: str) -> None:
     from torch.distributed.run import main as torchrun
 
-    multiprocessing.set_forkserver_preload(["megatron_ara.engine.loop", "megatron_ara.pipeline.run"])
+    multiprocessing.set_forkserver_preload(["megatron_ara.engine.trainer", "megatron_ara.pipeline.run"])
     torchrun(list(arguments))
 
 

@@ -72,7 +72,7 @@ def test_an_encoders_bias_grows_with_its_head(extension, arabic, tmp_path, kind,
     old, new = (network(torch.arange(9)[None]).logits[0] for network in (before, after))
     averaged = [old[:, ids].mean(1) for ids in pieces_by_hand(base, extended)]
     torch.testing.assert_close(new, torch.cat([old[:, : base.size], torch.stack(averaged, 1)], 1))
-    with pytest.raises(UserError, match=r"ForMaskedLM: use method pieces"):
+    with pytest.raises(UserError, match="set mask_token"):
         initialise(model, extended, tmp_path / "fit", [arabic])
 
 

@@ -54,7 +54,7 @@ def test_training_does_not_depend_on_reaching_weights_and_biases(recipe, tmp_pat
 
 def test_a_missing_extra_is_refused_before_the_data_is_prepared(recipe, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"\[wandb\]"):
+    with pytest.raises(UserError, match="pip install wandb"):
         train(recipe, tmp_path, "logging.wandb=arabic")
     assert not (tmp_path / "shards").exists()
 

@@ -131,7 +131,7 @@ def test_a_mistake_is_told_once_over_all_ranks_and_attempts(agent, recipe, tmp_p
     attempts.append(agent.run(2, recipe, tmp_path / "out"))  # not even tried
     assert [ended.statuses for ended in attempts] == [[2, 2]] * 3
     (line,) = "".join(ended.output for ended in attempts).splitlines()
-    assert line.startswith("error: stage 'a': parallel:")
+    assert line.startswith("error: stage 'a': parallel.tensor: 4")
 
 
 def test_a_typo_in_the_recipe_is_told_once(agent, recipe, tmp_path):

@@ -11,8 +11,7 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.data.chat_template import template_source
-from megatron_ara.engine import loop
-from megatron_ara.engine.trainer import build_trainer
+from megatron_ara.pipeline import sections
 from tests.chats import conversations, pairs, post_train, write_chat_recipe, write_rows
 from tests.engine.support import reference
 from tests.tiny import build_model
@@ -67,8 +66,8 @@ def test_the_loss_and_its_gradient_are_trls(loss, models, tmp_path, monkeypatch)
     expected, gradients = trl_step(loss, rows, start, moved, tmp_path / "trl")
     gaps = {}
 
-    def one_step(job, world, deadline):
-        with build_trainer(replace(job, model=moved), job.phases[0], world, None) as trainer:
+    def one_step(job, world, build, deadline):
+        with build(replace(job, model=moved), job.phases[0], world, None) as trainer:
             tally = trainer.gradients(job.objective.draw(0, {}, trainer.share).rows)
             gaps["loss"] = abs(tally.means()["loss"] - expected)
             for slot in trainer.chunks[0].module.slots():
@@ -76,7 +75,7 @@ def test_the_loss_and_its_gradient_are_trls(loss, models, tmp_path, monkeypatch)
                 assert theirs.abs().max() > 1e-4
                 gaps[slot.fused.key, slot.layer] = (slot.parameter.main_grad.cpu() - theirs).abs().max().item()
 
-    monkeypatch.setattr(loop, "train", one_step)
+    monkeypatch.setattr(sections, "train", one_step)
     overrides = [f"{section}.data={write_rows(tmp_path / 'rows.jsonl', rows)}", f"{section}.held_out=0"]
     overrides += [f"{section}.epochs=1", f"{section}.seq_len=256", *[f"align.loss={loss}"] * (loss != "sft")]
     post_train(write_chat_recipe(tmp_path, start, section), tmp_path / "out", *overrides, only=section)
