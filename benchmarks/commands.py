@@ -23,6 +23,7 @@ from megatron_ara.cli.output import print_table
 
 SCALES = (1, 10)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MASKING_TOKENIZER = "answerdotai/ModernBERT-base"
 # A name, the small input, and the command. It runs in the folder of its scale, and may write `out`.
 COMMANDS = [
     ("--help", "", "--help"),
@@ -40,6 +41,7 @@ COMMANDS = [
     ("plan", "8 MB, 8 steps", "plan recipe.yaml"),
     ("run", "8 MB, 8 steps", "run recipe.yaml"),
     ("run, again", "8 MB, 8 steps", "run recipe.yaml out=done"),
+    ("run, encoder", "8 MB, 8 steps", "run recipe.yaml base_model=../masked"),
     ("eval, text", "20 KB", "eval ../model --text held_out.jsonl"),
     ("eval, tasks", "100 questions", "eval ../model --recipe recipe.yaml --tasks quiz --out out"),
     ("report", "10,000 steps", "report long"),
@@ -47,6 +49,8 @@ COMMANDS = [
     ("pairs", "20 prompts", "pairs prompts.jsonl --model ../model --max-tokens 16 --out out/pairs.jsonl"),
     ("encoder embed", "200 pairs", "encoder embed matches.jsonl --model ../encoder --epochs 1 --out out"),
     ("encoder finetune", "500 rows", "encoder finetune labelled.jsonl --model ../encoder --epochs 10 --out out"),
+    ("encoder predict", "500 rows", "encoder predict ../head labelled.jsonl"),
+    ("encoder compare", "500 rows", "encoder compare labelled.jsonl --model ../encoder --model ../masked --epochs 10"),
 ]  # fmt: skip
 
 
@@ -84,14 +88,14 @@ def write_model(folder: Path, family: str = "llama", width: int = 32, layers: in
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MASKING_TOKENIZER if family == "modernbert" else TOKENIZER)
     shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
     rest = {"num_attention_heads": 4, "vocab_size": len(tokenizer), "tie_word_embeddings": True}
-    positions = 8192 if family == "llama" else 128
+    positions = 128 if family == "bert" else 8192
     config = transformers.AutoConfig.for_model(family, max_position_embeddings=positions, **shape | rest)
     torch.manual_seed(0)
-    kind = transformers.AutoModelForCausalLM if family == "llama" else transformers.AutoModel
-    kind.from_config(config).save_pretrained(folder)
+    kind = {"llama": "AutoModelForCausalLM", "bert": "AutoModel", "modernbert": "AutoModelForMaskedLM"}[family]
+    getattr(transformers, kind).from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -141,6 +145,7 @@ def write_runs(folder: Path, scale: int) -> None:
 def write_inputs(arabic: str, english: str, out: Path) -> None:
     write_model(out / "base")
     write_model(out / "encoder", "bert")
+    write_model(out / "masked", "modernbert")
     write_rows(out / "en.jsonl", ({"text": text} for text in paragraphs(english, 10**6)))
     for scale in SCALES:
         (folder := out / str(scale)).mkdir()
@@ -148,6 +153,7 @@ def write_inputs(arabic: str, english: str, out: Path) -> None:
         write_runs(folder, scale)
     shutil.copytree(out / "1/done/tokenizer", out / "tokenizer")
     shutil.copytree(out / "1/done/hf", out / "model")
+    launch("encoder finetune labelled.jsonl --model ../encoder --epochs 1 --out ../head", out / "1")
     for scale in SCALES:
         launch("preprocess text.jsonl --tokenizer ../model --out shards/ar", out / str(scale))
 
