@@ -40,6 +40,9 @@ Rate = Annotated[float, Field(ge=0), AfterValidator(_plausible_rate)]
 Precision = Annotated[Literal["auto", "fp8", "bf16", "fp32"], BeforeValidator(lambda given: str(given).lower())]
 
 
+DIVIDING = ("tensor", "pipeline", "context", "interleave")  # the keys of `parallel` that divide a model
+
+
 class Parallel(Section):
     """How one copy of the model is spread. The ranks that are left over are data parallel.
 

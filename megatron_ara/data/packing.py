@@ -21,6 +21,11 @@ class Piece:
     labels: Ids  # the token after each input, or IGNORED
     positions: Ids | None = None  # 0, 1, 2, ... if absent
 
+    @property
+    def targets(self) -> int:
+        """How many of its positions are supervised."""
+        return int((self.labels != IGNORED).sum())
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,6 +38,10 @@ class Row:
     @property
     def tokens(self) -> int:
         return sum(len(piece.inputs) for piece in self.pieces)
+
+    @property
+    def targets(self) -> int:
+        return sum(piece.targets for piece in self.pieces)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from megatron_ara.common.files import digest
 from megatron_ara.common.logs import Json
 from megatron_ara.data.mixture import take_turns
-from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.packing import Row
 from megatron_ara.data.pose import skip_positions
 from megatron_ara.data.sources import SourceStreams, read_row
 from megatron_ara.data.stream import Cursor, Span
@@ -81,4 +81,4 @@ class NextToken:
         return [read_row(*row) for row in sample[share]]
 
     def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
-        return -log_probs.sum()[None], sum(int((piece.labels != IGNORED).sum()) for piece in row.pieces)
+        return -log_probs.sum()[None], row.targets

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from megatron_ara.config.posttraining import PreferenceLoss
 from megatron_ara.data.chat_mixture import Picks
-from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.packing import Row
 from megatron_ara.objectives.chat import ChatObjective
 
 Reference = Mapping[str, NDArray[np.float32]]  # by source, [rows, 2]: each answer's log-probability at the start
@@ -45,7 +45,7 @@ class Preference(ChatObjective):
 
     def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
         formula, answers = self.formula, answer_log_probs(row, log_probs)
-        lengths = [int((piece.labels != IGNORED).sum()) if formula.per_token else 1 for piece in row.pieces]
+        lengths = [piece.targets if formula.per_token else 1 for piece in row.pieces]
         chosen, rejected = (
             formula.beta / length * (answer - reference)
             for answer, reference, length in zip(answers, row.detail.reference, lengths, strict=True)

@@ -7,7 +7,7 @@ import torch
 
 from megatron_ara.common.files import digest
 from megatron_ara.data.chat_mixture import Picks
-from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.packing import Row
 from megatron_ara.data.pose import skip_positions
 from megatron_ara.objectives.chat import ChatObjective
 
@@ -30,4 +30,4 @@ class Supervised(ChatObjective):
         return rows
 
     def score(self, row: Row, log_probs: torch.Tensor) -> tuple[torch.Tensor, int]:
-        return -log_probs.sum()[None], int((row.pieces[0].labels != IGNORED).sum())
+        return -log_probs.sum()[None], row.pieces[0].targets

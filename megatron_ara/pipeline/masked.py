@@ -10,7 +10,7 @@ from megatron_ara.common.files import publish_folder, read_json
 from megatron_ara.common.vocabulary import Vocabulary
 from megatron_ara.config.clean import Profile
 from megatron_ara.config.recipe import Recipe
-from megatron_ara.config.training import Pretrain, Stage
+from megatron_ara.config.training import DIVIDING, Pretrain, Stage
 from megatron_ara.corpus.clean import MANIFEST as CLEANED
 from megatron_ara.data.masking import FRAME, Masker
 from megatron_ara.data.mixture import stage_weights
@@ -27,9 +27,9 @@ from megatron_ara.objectives.next_token import Mixture
 from megatron_ara.pipeline.stages import (
     naming,
     remarks,
+    size_and_schedule,
     size_stage,
     stage_data,
-    stage_schedules,
     stage_seq_len,
     staged_text,
 )
@@ -55,8 +55,7 @@ def _decoder_keys(recipe: Recipe) -> Iterator[str]:
         yield from (f"pretrain.{key}" for key in ("lora", "triton") if getattr(settings, key))
         for stage in settings.stages:
             layout = recipe.parallel.under(stage.parallel)
-            splits = ("tensor", "pipeline", "context", "interleave")
-            yield from (f"parallel.{key}" for key in splits if getattr(layout, key) > 1)
+            yield from (f"parallel.{key}" for key in DIVIDING if getattr(layout, key) > 1)
             yield from (f"{key} of stage '{stage.name}'" for key in ("pose", "rope_theta") if getattr(stage, key))
 
 
@@ -97,10 +96,7 @@ def plan_masked(
 ) -> tuple[list[Phase], MaskedTokens]:
     settings = recipe.pretrain
     assert settings
-    sizes = {name: source.train.tokens for name, source in streams.items()}
-    sized = [size_masked_stage(recipe, stage, model.context, sizes) for stage in settings.stages]
-    mixtures, stretches = zip(*sized, strict=True)
-    rates = stage_schedules(settings, stretches)
+    mixtures, stretches, rates = size_and_schedule(recipe, size_masked_stage, model.context, streams)
     automatic = "bf16" if world.machine.bf16 else "fp32"
     numerics, phases = Numerics(automatic if recipe.precision == "auto" else recipe.precision, False), []
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):

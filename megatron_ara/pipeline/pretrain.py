@@ -16,7 +16,7 @@ from megatron_ara.engine.job import Phase, Trainable
 from megatron_ara.engine.layout import check_batch, check_layout, choose_numerics
 from megatron_ara.engine.world import World
 from megatron_ara.objectives.next_token import Mixture, NextToken
-from megatron_ara.pipeline.stages import naming, remarks, size_stage, stage_data, stage_schedules, staged_text
+from megatron_ara.pipeline.stages import naming, remarks, size_and_schedule, size_stage, stage_data, staged_text
 
 
 def check_pretraining(recipe: Recipe, settings: Pretrain, model: Architecture, world: World | None) -> None:
@@ -57,10 +57,7 @@ def plan_pretraining(
 ) -> tuple[list[Phase], NextToken]:
     settings = recipe.pretrain
     assert settings
-    sizes = {name: source.train.tokens for name, source in streams.items()}
-    sized = [size_stage(recipe, stage, model.context, sizes) for stage in settings.stages]
-    mixtures, stretches = zip(*sized, strict=True)
-    rates = stage_schedules(settings, stretches)
+    mixtures, stretches, rates = size_and_schedule(recipe, size_stage, model.context, streams)
     phases, new_ids = [], range(old_rows, model.vocabulary)
     for stage, mixture, stretch, schedule in zip(settings.stages, mixtures, stretches, rates, strict=True):
         setup = place_stage(recipe, stage, model, mixture, new_ids, world.machine)
@@ -73,6 +70,6 @@ def plan_pretraining(
         phases.append(
             Phase(str(stage.name), stretch.steps, schedule, model, setup.layout, setup.numerics, data, trainable)
         )
-    for remark in remarks(sized, streams):
+    for remark in remarks(zip(mixtures, stretches, strict=True), streams):
         world.note(remark)
     return phases, staged_text(settings, mixtures, streams)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from megatron_ara.common.errors import UserError
@@ -18,6 +18,8 @@ DEFAULT_SEQ_LEN = 2048
 DEFAULT_STEPS = 1000  # at least, in a stage that names no batch
 DEFAULT_SEQUENCES = 8  # at least, in such a batch
 MOST_DEFAULT_BATCH_TOKENS = 1 << 22
+
+Sizer = Callable[[Recipe, Stage, int, Mapping[str, int]], tuple[Mixture, Stretch]]
 
 
 def stage_seq_len(stage: Stage, context: int) -> int:
@@ -36,9 +38,16 @@ def size_stage(recipe: Recipe, stage: Stage, context: int, sizes: Mapping[str, i
     return Mixture(weights, seq_len, batch_tokens // seq_len, stage.pose), stretch
 
 
-def stage_schedules(settings: Pretrain, stretches: Sequence[Stretch]) -> list[Schedule]:
+def size_and_schedule(
+    recipe: Recipe, size: Sizer, context: int, streams: Mapping[str, SourceStreams]
+) -> tuple[Sequence[Mixture], Sequence[Stretch], list[Schedule]]:
+    """Each stage's, in order."""
+    settings = recipe.pretrain
+    assert settings
+    sizes = {name: source.train.tokens for name, source in streams.items()}
+    mixtures, stretches = zip(*(size(recipe, stage, context, sizes) for stage in settings.stages), strict=True)
     warmup = settings.optimizer.warmup_steps
-    return schedules(stretches, warmup, warm=bool(settings.branch_from) and warmup is None)
+    return mixtures, stretches, schedules(stretches, warmup, warm=bool(settings.branch_from) and warmup is None)
 
 
 def stage_data(recipe: Recipe, mixture: Mixture, streams: Mapping[str, SourceStreams]) -> Json:

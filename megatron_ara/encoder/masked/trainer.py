@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ara.data.packing import IGNORED, Row
+from megatron_ara.data.packing import Row
 from megatron_ara.encoder.masked.family import EncoderWeights, read_config
 from megatron_ara.encoder.masked.model import PASS_TOKENS, PackedModel, in_passes
 from megatron_ara.encoder.masked.optimizer import ReplicatedAdam
@@ -59,7 +59,7 @@ class MaskedTrainer:
         for some in in_passes(pieces, self.phase.micro_batch_tokens or PASS_TOKENS[device.type]):
             losses.append(self.model.losses(some, learn))
             self.world.pulse.beat()
-        owners = np.repeat(np.array([sources.index(row.source) for row in rows], int), list(map(_labels, rows)))
+        owners = np.repeat(np.array([sources.index(row.source) for row in rows], int), [row.targets for row in rows])
         found = [np.bincount(owners, weights, len(sources)) for weights in (torch.cat(losses).cpu().numpy(), None)]
         sums = torch.tensor(np.stack(found, 1), dtype=torch.float64, device=device)
         dist.all_reduce(sums)
@@ -71,7 +71,7 @@ class MaskedTrainer:
         lengths = np.array([len(piece.inputs) for row in rows for piece in row.pieces] or [1])
         local = self.config.layer_types.count("sliding_attention")
         seen = (model.layers - local) * lengths + local * np.minimum(lengths, model.window or lengths)
-        output = (model.hidden + model.vocabulary) * sum(map(_labels, rows)) / lengths.sum()
+        output = (model.hidden + model.vocabulary) * sum(row.targets for row in rows) / lengths.sum()
         weights = model.hidden * (model.layers * (4 * model.hidden + 3 * model.ffn) + output)
         products = 6 if self.phase.trainable.layers == "all" else 4
         return products * weights + 12 * model.hidden * (seen @ lengths) / lengths.sum()
@@ -99,7 +99,3 @@ def _loaded(job: Job, phase: Phase, world: World, saved: Checkpoint | None) -> R
     else:
         restore(optimizer, phase, saved, TensorReader(saved.folder))
     return optimizer
-
-
-def _labels(row: Row) -> int:
-    return sum(int((piece.labels != IGNORED).sum()) for piece in row.pieces)

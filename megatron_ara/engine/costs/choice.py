@@ -7,14 +7,13 @@ from dataclasses import replace
 from itertools import product
 
 from megatron_ara.common.errors import UserError
-from megatron_ara.config.training import Parallel
+from megatron_ara.config.training import DIVIDING, Parallel
 from megatron_ara.engine.costs.memory import peak_bytes, state_bytes
 from megatron_ara.engine.costs.setup import Setup, Workload
 from megatron_ara.engine.costs.timing import step_time
 from megatron_ara.engine.hardware import GIB, Machine
 from megatron_ara.engine.layout import Numerics, check_batch, check_layout
 
-DIVIDING = {"tensor", "pipeline", "context", "interleave"}
 USABLE = {"gpu": 0.9, "cpu": 0.7}  # the rest is for NCCL and the allocator, or for other programs
 MOST_MICRO_BATCH_TOKENS = {"gpu": 32768, "cpu": 1024}
 LEAST_CONTEXT_TOKENS = 1024  # of a sequence on one context rank
@@ -65,7 +64,7 @@ def shortage(setup: Setup) -> str:
 
 
 def _layouts(work: Workload, asked: Parallel, machine: Machine) -> Iterator[Parallel]:
-    if asked.model_fields_set & DIVIDING:
+    if asked.model_fields_set.intersection(DIVIDING):
         yield asked
         return
     divisors = [size for size in range(1, min(machine.ranks, 128) + 1) if machine.ranks % size == 0]
